@@ -1,0 +1,1 @@
+"""Compiles a quantized neural network into one small, fast shared library."""

@@ -1,0 +1,113 @@
+"""Relax's ops that only move elements.
+
+An expression that is pieced together along an axis lists the joints as `cuts`, pairs of an axis
+and a position. Schedules split their loops there, which leaves no condition inside a vector.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from tvm import ir, relax, te, tirx, topi
+
+from qcompile.errors import CompileError
+from qcompile.graph import shape_of
+from qcompile.ops.registry import DEFINITIONS, Definition, compute, extents, read_broadcast
+
+RESHAPE = "relax.reshape"
+
+
+def _permute(x: te.Tensor, axes: Sequence[int] | None) -> te.Tensor:
+    shape = extents(x)
+    order = [a % len(shape) for a in (range(len(shape))[::-1] if axes is None else axes)]
+    return compute(
+        [shape[axis] for axis in order],
+        lambda *i: x(*(i[order.index(axis)] for axis in range(len(shape)))),
+        "permute",
+    )
+
+
+def slices_of(call: relax.Call) -> tuple[range, ...]:
+    """The positions that a `strided_slice` keeps along each axis of its input."""
+    x, axes, *bounds = call.args
+    kept = [range(extent) for extent in shape_of(x)]
+    for axis, *limits in zip(axes.fields, *(bound.fields for bound in bounds)):
+        kept[int(axis)] = kept[int(axis)][slice(*map(int, limits))]
+    return tuple(kept)
+
+
+def _slice(x: te.Tensor, kept: Sequence[range]) -> te.Tensor:
+    return compute(
+        [len(positions) for positions in kept],
+        lambda *i: x(*(j * positions.step + positions.start for j, positions in zip(i, kept))),
+        "slice",
+    )
+
+
+def _concat(*parts: te.Tensor, axis: int) -> te.Tensor:
+    shape = list(extents(parts[0]))
+    axis %= len(shape)
+    starts = [0, *accumulate(extents(part)[axis] for part in parts)]
+    shape[axis] = starts[-1]
+
+    def pick(i: tuple[ir.Expr, ...], first: int, end: int) -> ir.Expr:
+        if end - first == 1:
+            return parts[first](*i[:axis], i[axis] - starts[first], *i[axis + 1 :])
+        middle = (first + end) // 2
+        return te.if_then_else(
+            i[axis] < starts[middle], pick(i, first, middle), pick(i, middle, end)
+        )
+
+    cuts = [[axis, start] for start in starts[1:-1]]
+    return compute(shape, lambda *i: pick(i, 0, len(parts)), "concat", cuts=cuts)
+
+
+def _pad(x: te.Tensor, pad_width: Sequence[int], pad_value: float, pad_mode: str) -> te.Tensor:
+    if pad_mode != "constant":
+        raise CompileError(f"{pad_mode} padding must be written as a take")
+    shape, before, after = extents(x), pad_width[::2], pad_width[1::2]
+    padded = [axis for axis in range(len(shape)) if before[axis] or after[axis]]
+    dtype = str(x.dtype)
+
+    def body(*i: ir.Expr) -> ir.Expr:
+        at = [j - margin for j, margin in zip(i, before)]
+        inside = [tirx.all(at[axis] >= 0, at[axis] < shape[axis]) for axis in padded]
+        fill = tirx.const(pad_value if "float" in dtype else int(pad_value), dtype)
+        return te.if_then_else(tirx.all(*inside), x(*at), fill) if inside else x(*at)
+
+    cuts = [[-1, before[-1]], [-1, before[-1] + shape[-1]]]
+    return compute([sum(sizes) for sizes in zip(before, shape, after)], body, "pad", cuts=cuts)
+
+
+def _take(x: te.Tensor, indices: te.Tensor, axis: int, **_: Any) -> te.Tensor:
+    """Indices are clamped, so that no input makes a kernel read outside its table."""
+    shape, picks = extents(x), extents(indices)
+    axis %= len(shape)
+
+    def body(*i: ir.Expr) -> ir.Expr:
+        wanted = indices(*i[axis : axis + len(picks)])
+        position = te.max(te.min(wanted, shape[axis] - 1), 0).astype("int32")
+        return x(*i[:axis], position, *i[axis + len(picks) :])
+
+    return compute((*shape[:axis], *picks, *shape[axis + 1 :]), body, "take")
+
+
+def _broadcast(x: te.Tensor, shape: Sequence[int]) -> te.Tensor:
+    return compute(shape, lambda *i: read_broadcast(x, i), "broadcast")
+
+
+def _result_shape(call: relax.Call) -> dict[str, Any]:
+    return {"shape": shape_of(call)}
+
+
+DEFINITIONS.update(
+    {
+        RESHAPE: Definition(lambda x, shape: topi.reshape(x, shape), arguments=_result_shape),
+        "relax.broadcast_to": Definition(_broadcast, arguments=_result_shape),
+        "relax.permute_dims": Definition(_permute),
+        "relax.strided_slice": Definition(_slice, arguments=lambda call: {"kept": slices_of(call)}),
+        "relax.concat": Definition(_concat),
+        "relax.nn.pad": Definition(_pad),
+        "relax.take": Definition(_take),
+    }
+)

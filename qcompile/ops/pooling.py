@@ -1,0 +1,103 @@
+"""Maxima and sums over the windows of an NHWC image."""
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import product
+from operator import add
+from typing import Any
+
+from tvm import ir, relax, te
+
+from qcompile.errors import CompileError
+from qcompile.graph import Shape, dtype_of, shape_of
+from qcompile.ops import rounding
+from qcompile.ops.quantization import BYTES
+from qcompile.ops.reduction import lowest, reduce_max
+from qcompile.ops.registry import (
+    DEFINITIONS,
+    Definition,
+    call_op,
+    compute,
+    define_op,
+    expect_broadcast,
+    expect_dtype,
+    extents,
+    read_broadcast,
+)
+from qcompile.ops.window import Padding, Pair, Window
+
+SUM_POOL = "qcompile.sum_pool"
+MAX_POOL = "relax.nn.max_pool2d"
+
+# A window up to this size is one expression, so that it fuses with what follows.
+_UNROLLED_TAPS = 9
+
+
+def sum_pool(
+    x: relax.Expr,
+    zero: relax.Expr,
+    *,
+    size: Pair,
+    strides: Pair = (1, 1),
+    padding: Padding = (0, 0, 0, 0),
+    dilation: Pair = (1, 1),
+) -> relax.Call:
+    """Each window's sum of x - zero, to which padding adds nothing; an average divides it.
+
+    Codes give int32. Floats, whose `zero` is 0, are added in row-major order.
+    """
+    geometry = {"size": size, "strides": strides, "padding": padding, "dilation": dilation}
+    return call_op(SUM_POOL, x, zero, **geometry)
+
+
+def _sum_pool_type(x: relax.Expr, zero: relax.Expr, **geometry: Any) -> tuple[Shape, str]:
+    expect_dtype("the input", x, *BYTES, "float32")
+    expect_dtype("the zero point", zero, dtype_of(x))
+    expect_broadcast("the zero point", zero, (1, 1, 1, 1))
+    if len(shape_of(x)) != 4:
+        raise CompileError(f"the input has shape {list(shape_of(x))}, but needs 4 axes")
+    batch, height, width, channels = shape_of(x)
+    dtype = "float32" if dtype_of(x) == "float32" else "int32"
+    return (batch, *Window(**geometry).output_size(height, width), channels), dtype
+
+
+def _pool(
+    x: te.Tensor,
+    window: Window,
+    read: Callable[[tuple[ir.Expr, ...], tuple[Any, Any]], ir.Expr],
+    combine: Callable[[ir.Expr, ir.Expr], ir.Expr],
+    reducer: Callable[..., ir.Expr],
+) -> te.Tensor:
+    def pooled(*at: ir.Expr) -> ir.Expr:
+        if window.taps <= _UNROLLED_TAPS:
+            taps = product(range(window.size[0]), range(window.size[1]))
+            return reduce(combine, (read(at, tap) for tap in taps))
+        r, s = (te.reduce_axis((0, extent), name) for extent, name in zip(window.size, "rs"))
+        return reducer(read(at, (r, s)), [r, s])
+
+    batch, height, width, channels = extents(x)
+    return compute((batch, *window.output_size(height, width), channels), pooled, "pool")
+
+
+def sum_pool_expression(x: te.Tensor, zero: te.Tensor, **geometry: Any) -> te.Tensor:
+    window, offset = Window(**geometry), read_broadcast(zero, (0, 0, 0, 0))
+
+    def read(at: tuple[ir.Expr, ...], tap: tuple[Any, Any]) -> ir.Expr:
+        seen = window.read(x, at, tap, offset)
+        return seen - offset if str(x.dtype) == "float32" else rounding.centered(seen, offset)
+
+    return _pool(x, window, read, add, te.sum)
+
+
+def max_pool_expression(x: te.Tensor, **attributes: Any) -> te.Tensor:
+    if attributes["layout"] != "NHWC" or attributes["ceil_mode"]:
+        raise CompileError("a max pool must be NHWC, with ceil_mode written as padding")
+    window = Window(*(attributes[key] for key in ("pool_size", "strides", "padding", "dilation")))
+    outside = lowest(str(x.dtype))
+    return _pool(
+        x, window, lambda at, tap: window.read(x, at, tap, outside), rounding.larger, reduce_max
+    )
+
+
+define_op(SUM_POOL, _sum_pool_type, Definition(sum_pool_expression))
+DEFINITIONS[MAX_POOL] = Definition(max_pool_expression)

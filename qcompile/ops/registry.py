@@ -1,0 +1,107 @@
+"""The table from a Relax op to its tensor expression, and the way to declare a new op."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax, te
+from tvm.relax.transform.legalize_ops.common import register_legalize
+
+from qcompile.errors import CompileError
+from qcompile.graph import Shape, attributes_of, dtype_of, operands_of, shape_of
+
+TypeRule = Callable[..., tuple[Shape, str]]
+Expression = Callable[..., te.Tensor]
+Element = Callable[..., ir.Expr]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """How an op is computed.
+
+    `expression(*tensors, **attributes)` is its plain tensor expression. An op that works element
+    by element, broadcasting its operands, also has `element(*scalars, **attributes)`, through which
+    it joins the end of any kernel. The last `whole` operands reach `element` as tensors.
+    """
+
+    expression: Expression
+    element: Element | None = None
+    whole: int = 0
+    arguments: Callable[[relax.Call], dict[str, Any]] = attributes_of
+
+
+DEFINITIONS: dict[str, Definition] = {}
+
+
+def define_op(name: str, type_rule: TypeRule, definition: Definition) -> None:
+    """Declares a Relax op that stock `relax.build` can run.
+
+    `type_rule(*operands, **attributes)` gives the result's shape and dtype, or raises CompileError.
+    """
+    DEFINITIONS[name] = definition
+
+    def infer_type(call: relax.Call, *_: object) -> relax.TensorType:
+        shape, dtype = type_rule(*call.args, **attributes_of(call))
+        return relax.TensorType(list(shape), dtype)
+
+    def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        attributes = attributes_of(call)
+        return builder.call_te(
+            lambda *tensors: definition.expression(*tensors, **attributes),
+            *operands_of(call),
+            primfunc_name_hint=name.replace(".", "_"),
+        )
+
+    tvm.get_global_func("ir.RegisterOp")(name, definition.expression.__doc__ or name)
+    ir.register_op_attr(name, "FPurity", True)
+    ir.register_op_attr(name, "TScriptPrinterName", name)
+    ir.register_op_attr(name, "FInferType", infer_type)
+    register_legalize(name, legalize)
+
+
+def call_op(name: str, *operands: relax.Expr, **attributes: object) -> relax.Call:
+    return relax.Call(ir.Op.get(name), operands, ir.DictAttrs(attributes) if attributes else None)
+
+
+def elementwise(element: Element, whole: int = 0) -> Definition:
+    """The definition of the op that applies `element` to its broadcast operands."""
+
+    def expression(*tensors: te.Tensor, **attributes: object) -> te.Tensor:
+        mapped, tables = tensors[: len(tensors) - whole], tensors[len(tensors) - whole :]
+        return compute(
+            np.broadcast_shapes(*map(extents, mapped)),
+            lambda *i: element(*(read_broadcast(t, i) for t in mapped), *tables, **attributes),
+            "elementwise",
+        )
+
+    return Definition(expression, element, whole)
+
+
+def compute(shape: Sequence[int], body: Element, name: str, **attrs: object) -> te.Tensor:
+    """`te.compute` over int32 indices, whatever integer type the shape came in."""
+    return te.compute([int(extent) for extent in shape], body, name, attrs=attrs or None)
+
+
+def extents(tensor: te.Tensor) -> Shape:
+    return tuple(int(extent) for extent in tensor.shape)
+
+
+def read_broadcast(tensor: te.Tensor, index: Sequence[ir.Expr | int]) -> ir.Expr:
+    """The element of `tensor` that NumPy's broadcasting puts at `index`."""
+    shape = extents(tensor)
+    aligned = index[len(index) - len(shape) :]
+    return tensor(*(0 if extent == 1 else i for i, extent in zip(aligned, shape)))
+
+
+def expect_dtype(role: str, tensor: relax.Expr, *allowed: str) -> None:
+    if dtype_of(tensor) not in allowed:
+        raise CompileError(f"{role} is {dtype_of(tensor)}, but must be {' or '.join(allowed)}")
+
+
+def expect_broadcast(role: str, tensor: relax.Expr, shape: Shape) -> None:
+    """Checks that `tensor` broadcasts to `shape` without enlarging it."""
+    own = shape_of(tensor)
+    if len(own) > len(shape) or any(a not in (1, b) for a, b in zip(own[::-1], shape[::-1])):
+        raise CompileError(f"{role} has shape {list(own)}, which does not fit {list(shape)}")

@@ -1,0 +1,93 @@
+"""Every rounding that decides a result's bits, as scalar expressions.
+
+Schedules never restate these. Each float operation rounds once, to float32, on every target.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from tvm import ir, tirx
+
+# Adding this to a float below 2**22 in size leaves the nearest integer, ties to even, in the low
+# bits of the sum. Beyond that size the bits still grow with the value, so they saturate rightly.
+_MAGIC = np.float32(1.5 * 2**23)
+
+
+def f32(value: float) -> ir.Expr:
+    return tirx.const(float(np.float32(value)), "float32")
+
+
+def scalar_type(value: ir.Expr) -> str:
+    return str(value.ty)
+
+
+def let(value: ir.Expr, body: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
+    """`body(value)` with the value named, so that using it twice does not double the expression."""
+    if isinstance(value, ir.Var | ir.Constant):
+        return body(value)
+    name = tirx.Var("t", scalar_type(value))
+    return tirx.Let(name, value, body(name))
+
+
+def product(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """a * b, fenced so that no target contracts it and a later sum into an FMA."""
+    return tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", a * b)
+
+
+def larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """The maximum, and `a` on a tie or a NaN."""
+    return let(a, lambda x: let(b, lambda y: tirx.Select(x < y, y, x)))
+
+
+def smaller(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """The minimum, and `a` on a tie or a NaN."""
+    return let(a, lambda x: let(b, lambda y: tirx.Select(y < x, y, x)))
+
+
+def to_code(steps: ir.Expr, zero: ir.Expr) -> ir.Expr:
+    """Rounds ties to even, adds `zero` and saturates to its 8- or 16-bit type.
+
+    NaN gives the lowest code, as in ONNX Runtime.
+    """
+    dtype = scalar_type(zero)
+    limits = np.iinfo(dtype)
+    # The lower bound keeps the sum positive and catches NaN; it also parts a product from the sum.
+    bits = tirx.reinterpret("int32", larger(f32(-(2**17)), steps) + f32(_MAGIC))
+    code = bits + (zero.astype("int32") - int(_MAGIC.view(np.int32)))
+    return tirx.Max(tirx.Min(code, int(limits.max)), int(limits.min)).astype(dtype)
+
+
+def quantize(x: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
+    """even(x / scale) + zero: a true division, since a reciprocal would round otherwise."""
+    return to_code(x / scale, zero)
+
+
+def centered(code: ir.Expr, zero: ir.Expr) -> ir.Expr:
+    """code - zero, in a type that holds it."""
+    wide = "int64" if scalar_type(code) == "int64" else "int32"
+    return code.astype(wide) - zero.astype(wide)
+
+
+def dequantize(code: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
+    return product(centered(code, zero).astype("float32"), scale)
+
+
+def requantize(total: ir.Expr, multiplier: ir.Expr, zero: ir.Expr) -> ir.Expr:
+    """The `fp32` rounding of ONNX Runtime and XNNPACK: even(f32(total) * multiplier) + zero."""
+    return to_code(total.astype("float32") * multiplier, zero)
+
+
+def truncate(x: ir.Expr, dtype: str) -> ir.Expr:
+    """A float cast to an integer type: toward zero, NaN as 0, and saturating at 32 or 64 bits.
+
+    Narrower types keep the low bits of the 32-bit result, as ONNX Runtime's do.
+    """
+    wide = dtype if np.dtype(dtype).itemsize >= 4 else "int32"
+    limits = np.iinfo(wide)
+    top = np.nextafter(np.float32(limits.max), np.float32(0))
+
+    def convert(v: ir.Expr) -> ir.Expr:
+        bounded = smaller(f32(top), larger(f32(limits.min), v))
+        return tirx.Select(tirx.isnan(v), f32(0), bounded).astype(wide).astype(dtype)
+
+    return let(x, convert)

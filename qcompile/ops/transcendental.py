@@ -1,0 +1,125 @@
+"""exp, log, tanh and erf from float32 arithmetic alone, so that every target gives the same bits.
+
+Each is a short series on a reduced range, good to a few units in the last place.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import ir, tirx
+
+from qcompile.ops.rounding import f32, larger, let, product, smaller
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def _polynomial(x: ir.Expr, coefficients: Sequence[float]) -> ir.Expr:
+    """Horner's rule; the constant term comes first."""
+    total = f32(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = product(total, x) + f32(coefficient)
+    return total
+
+
+def _power_of_two(exponent: ir.Expr) -> ir.Expr:
+    return tirx.reinterpret("float32", (exponent + 127) << 23)
+
+
+def _with_sign_of(x: ir.Expr, magnitude: ir.Expr) -> ir.Expr:
+    sign = tirx.reinterpret("int32", x) & tirx.const(-(2**31), "int32")
+    return tirx.reinterpret("float32", tirx.reinterpret("int32", magnitude) | sign)
+
+
+def exp(x: ir.Expr) -> ir.Expr:
+    """2**n * exp(r), where x = n ln 2 + r."""
+
+    def scaled(v: ir.Expr, n: ir.Expr) -> ir.Expr:
+        r = v - product(n, f32(_LN2_HIGH)) - product(n, f32(_LN2_LOW))
+        series = let(r, lambda r: _polynomial(r, [1 / math.factorial(k) for k in range(8)]))
+        # In two steps, because 2**n itself can be out of range when the result is not.
+        return let(
+            n.astype("int32"),
+            lambda k: product(product(series, _power_of_two(k >> 1)), _power_of_two(k - (k >> 1))),
+        )
+
+    def bounded(v: ir.Expr) -> ir.Expr:
+        return let(tirx.nearbyint(product(v, f32(1 / math.log(2)))), lambda n: scaled(v, n))
+
+    return let(
+        x,
+        lambda v: tirx.Select(
+            tirx.isnan(v), v, let(smaller(f32(89), larger(f32(-104), v)), bounded)
+        ),
+    )
+
+
+def log(x: ir.Expr) -> ir.Expr:
+    """n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**n * m and m is within sqrt 2 of 1."""
+    half_root = int(np.float32(math.sqrt(0.5)).view(np.int32))
+
+    def from_parts(m: ir.Expr, n: ir.Expr) -> ir.Expr:
+        def series(s: ir.Expr) -> ir.Expr:
+            odd_terms = [2 / (2 * k + 1) for k in range(6)]
+            return product(s, let(product(s, s), lambda square: _polynomial(square, odd_terms)))
+
+        small = let((m - f32(1)) / (m + f32(1)), series) + product(n, f32(_LN2_LOW))
+        return small + product(n, f32(_LN2_HIGH))
+
+    def of_positive(v: ir.Expr) -> ir.Expr:
+        subnormal = v < f32(2**-126)
+        bits = tirx.reinterpret("int32", tirx.Select(subnormal, product(v, f32(2**23)), v))
+
+        def split(offset: ir.Expr) -> ir.Expr:
+            m = tirx.reinterpret("float32", (offset & (2**23 - 1)) + half_root)
+            n = ((offset >> 23) - tirx.Select(subnormal, 23, 0)).astype("float32")
+            return let(m, lambda m: let(n, lambda n: from_parts(m, n)))
+
+        return let(bits - half_root, split)
+
+    def of_any(v: ir.Expr) -> ir.Expr:
+        positive = tirx.Select(v < f32(math.inf), of_positive(v), v)
+        other = tirx.Select(v == f32(0), f32(-math.inf), f32(math.nan))
+        return tirx.Select(v > f32(0), positive, other)
+
+    return let(x, of_any)
+
+
+def sigmoid(x: ir.Expr) -> ir.Expr:
+    return f32(1) / (f32(1) + exp(negative(x)))
+
+
+def negative(x: ir.Expr) -> ir.Expr:
+    """-x by its sign bit, which unlike 0 - x is right for zero."""
+    return tirx.reinterpret("float32", tirx.reinterpret("int32", x) ^ tirx.const(-(2**31), "int32"))
+
+
+def tanh(x: ir.Expr) -> ir.Expr:
+    """Taylor's series near zero, where 1 - 2 / (exp(2x) + 1) would cancel."""
+    terms = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 / 6081075]
+
+    def of_magnitude(a: ir.Expr) -> ir.Expr:
+        near = product(a, let(product(a, a), lambda square: _polynomial(square, terms)))
+        return tirx.Select(a < f32(0.4), near, f32(1) - f32(2) / (exp(a + a) + f32(1)))
+
+    return let(x, lambda v: _with_sign_of(v, let(tirx.abs(v), of_magnitude)))
+
+
+def erf(x: ir.Expr) -> ir.Expr:
+    """Taylor's series below 1; above, Abramowitz and Stegun's 7.1.26, good to 1.5e-7."""
+    terms = [
+        2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(10)
+    ]
+    tail = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+
+    def of_magnitude(a: ir.Expr, square: ir.Expr) -> ir.Expr:
+        t = f32(1) / (f32(1) + product(a, f32(0.3275911)))
+        far = f32(1) - product(let(t, lambda t: _polynomial(t, tail)), exp(negative(square)))
+        return tirx.Select(a < f32(1), product(a, _polynomial(square, terms)), far)
+
+    def of_any(v: ir.Expr) -> ir.Expr:
+        return let(tirx.abs(v), lambda a: let(product(a, a), lambda sq: of_magnitude(a, sq)))
+
+    return let(x, lambda v: _with_sign_of(v, of_any(v)))
