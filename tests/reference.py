@@ -1,0 +1,243 @@
+"""A naive NumPy interpreter of graphs, which shares no arithmetic with the product.
+
+Results have the bits that a library must give, except those of `INEXACT`, which are computed in
+float64 and rounded once.
+"""
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from qcompile.graph import (
+    attributes_of,
+    bindings_of,
+    dtype_of,
+    op_name,
+    operands_of,
+    results_of,
+    shape_of,
+    value_of,
+)
+
+INEXACT = {
+    f"relax.{name}"
+    for name in ("exp", "log", "sigmoid", "tanh", "erf", "power", "nn.conv2d", "matmul")
+}
+
+
+def evaluate(module, *inputs):
+    """What `main` returns for these inputs."""
+    function = module["main"]
+    values = trace(module, *inputs)
+    return [_read(values, result) for result in results_of(function)]
+
+
+def trace(module, *inputs):
+    """The value of every parameter and variable of `main`."""
+    function = module["main"]
+    values = {}
+    for param, array in zip(function.params, inputs, strict=True):
+        values[param] = _checked(param, np.asarray(array))
+    for var, call in bindings_of(function):
+        if op_name(call):
+            arrays = [_read(values, operand) for operand in operands_of(call)]
+            with np.errstate(all="ignore"):
+                values[var] = _checked(var, np.asarray(_apply(call, arrays)))
+    return values
+
+
+def _read(values, tensor):
+    known = value_of(tensor)
+    return values[tensor] if known is None else known
+
+
+def _checked(var, array):
+    found, declared = (array.shape, array.dtype.name), (shape_of(var), dtype_of(var))
+    assert found == declared, f"{var.name} is {found}, but is declared {declared}"
+    return array
+
+
+def _apply(call, arrays):
+    name, attributes = op_name(call), attributes_of(call)
+    if name in ("relax.reshape", "relax.broadcast_to"):
+        attributes = {"shape": shape_of(call)}
+    if name == "relax.strided_slice":
+        attributes = {"bounds": [[int(v) for v in part.fields] for part in call.args[1:]]}
+    return OPS[name](*arrays, **attributes)
+
+
+def _to_codes(steps, zero):
+    limits = np.iinfo(zero.dtype)
+    codes = np.rint(steps).astype(np.float64) + zero
+    codes = np.where(np.isnan(codes), limits.min, codes)
+    return np.clip(codes, limits.min, limits.max).astype(zero.dtype)
+
+
+def _centered(codes, zero):
+    return codes.astype(np.int64) - zero.astype(np.int64)
+
+
+def _dequantize(codes, scale, zero):
+    wide = np.int64 if codes.dtype == np.int64 else np.int32
+    return _centered(codes, zero).astype(wide).astype(np.float32) * scale
+
+
+def _taps(x, size, strides, padding, dilation, outside):
+    """What each tap of a window sees from every output position, in row-major order."""
+    top, left, bottom, right = padding
+    x = np.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)], constant_values=outside)
+    reach = [(k - 1) * d + 1 for k, d in zip(size, dilation)]
+    windows = np.lib.stride_tricks.sliding_window_view(x, reach, axis=(1, 2))
+    windows = windows[:, :: strides[0], :: strides[1], :, :: dilation[0], :: dilation[1]]
+    return [windows[..., r, s] for r in range(size[0]) for s in range(size[1])]
+
+
+def _convolve(x, w, strides, padding, dilation, groups, **_):
+    """In float64, which is quick and holds any sum of products of bytes exactly."""
+    outputs, rows, columns, depth = w.shape
+    taps = _taps(x.astype(np.float64), (rows, columns), strides, padding, dilation, 0)
+    weights = w.astype(np.float64).reshape(groups, outputs // groups, rows * columns, depth)
+    total = 0
+    for t, seen in enumerate(taps):
+        grouped = seen.reshape(-1, groups, depth).transpose(1, 0, 2)
+        total = total + grouped @ weights[:, :, t].transpose(0, 2, 1)
+    return total.transpose(1, 0, 2).reshape(*taps[0].shape[:3], outputs)
+
+
+def _int32(sums):
+    return sums.astype(np.int64).astype(np.int32)
+
+
+def _conv2d(x, w, x_zero, w_zero, **geometry):
+    return _int32(_convolve(_centered(x, x_zero), _centered(w, w_zero), **geometry))
+
+
+def _matmul(a, b, a_zero, b_zero):
+    return _int32(_centered(a, a_zero).astype(np.float64) @ _centered(b, b_zero).astype(np.float64))
+
+
+def _sum_pool(x, zero, **window):
+    x = x - zero if x.dtype == np.float32 else _centered(x, zero).astype(np.int32)
+    return reduce(np.add, _taps(x, outside=0, **window))
+
+
+def _max_pool(x, pool_size, strides, padding, dilation, **_):
+    lowest = -np.inf if x.dtype == np.float32 else np.iinfo(x.dtype).min
+    return reduce(_maximum, _taps(x, pool_size, strides, padding, dilation, lowest))
+
+
+def _resample(x, sources, weights, axis):
+    spread = (-1,) + (1,) * (x.ndim - axis - 1)
+    terms = (
+        np.take(x, source, axis, mode="clip") * weight.reshape(spread)
+        for source, weight in zip(sources.T, weights.T)
+    )
+    return reduce(np.add, terms)
+
+
+def _maximum(a, b):
+    return np.where(a < b, b, a)
+
+
+def _minimum(a, b):
+    return np.where(b < a, b, a)
+
+
+def _divide(a, b):
+    if a.dtype.kind == "f":
+        return a / b
+    b = np.where(b == 0, 1, b)
+    return (a - np.fmod(a, b)) // b
+
+
+def _astype(x, dtype):
+    dtype = np.dtype(str(dtype))
+    if x.dtype.kind != "f" or dtype.kind in "fb":
+        return x.astype(dtype)
+    wide = dtype if dtype.itemsize >= 4 else np.dtype(np.int32)
+    limits = np.iinfo(wide)
+    top = np.nextafter(np.float32(limits.max), np.float32(0))
+    x = np.clip(np.where(np.isnan(x), 0, x), np.float32(limits.min), top)
+    return x.astype(wide).astype(dtype)
+
+
+def _in_float64(function):
+    return lambda *arrays, **attributes: np.float32(
+        function(*(a.astype(np.float64) for a in arrays), **attributes)
+    )
+
+
+def _slice(x, bounds):
+    index = [slice(None)] * x.ndim
+    for axis, *limits in zip(*bounds):
+        index[axis] = slice(*limits)
+    return x[tuple(index)]
+
+
+def _pad(x, pad_width, pad_value, pad_mode):
+    return np.pad(x, np.reshape(pad_width, (-1, 2)), pad_mode, constant_values=pad_value)
+
+
+def _ordered(ufunc, x, axis, keepdims):
+    """Row-major order, except that a last axis of 32 or more is reduced as 16 interleaved parts."""
+    axes = sorted({a % x.ndim for a in (range(x.ndim) if axis is None else axis)})
+    shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
+    parts = 16 if x.ndim - 1 in axes and x.shape[-1] >= 32 else 1
+    if parts > 1:
+        margins = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % parts)]
+        x = np.pad(x, margins, constant_values=ufunc.identity)
+    x = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1, parts)
+    for _ in range(2):
+        x = ufunc.accumulate(x, axis=1, dtype=x.dtype)[:, -1]
+    return x.reshape(shape)
+
+
+def _position(extreme, x, axis, keepdims):
+    return extreme(x, axis=axis, keepdims=keepdims).astype(np.int64)
+
+
+_SAME_IN_NUMPY = (  # noqa: SIM905
+    "add subtract multiply negative abs floor ceil sqrt equal not_equal less less_equal greater "
+    "greater_equal isnan logical_and logical_or logical_xor logical_not where"
+).split()
+
+OPS = {
+    **{f"relax.{name}": getattr(np, name) for name in _SAME_IN_NUMPY},
+    "relax.divide": _divide,
+    "relax.maximum": _maximum,
+    "relax.minimum": _minimum,
+    "relax.sign": lambda x: np.where(x == 0, x, np.sign(x)),
+    "relax.round": np.rint,
+    "relax.astype": _astype,
+    "relax.power": _in_float64(np.power),
+    "relax.exp": _in_float64(np.exp),
+    "relax.log": _in_float64(np.log),
+    "relax.tanh": _in_float64(np.tanh),
+    "relax.erf": _in_float64(np.vectorize(math.erf, otypes=[np.float64])),
+    "relax.sigmoid": _in_float64(lambda x: 1 / (1 + np.exp(-x))),
+    "relax.reshape": lambda x, shape: x.reshape(shape),
+    "relax.broadcast_to": np.broadcast_to,
+    "relax.permute_dims": np.transpose,
+    "relax.strided_slice": _slice,
+    "relax.concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "relax.nn.pad": _pad,
+    "relax.take": lambda x, indices, axis, **_: np.take(x, indices, axis, mode="clip"),
+    "relax.sum": partial(_ordered, np.add),
+    "relax.prod": partial(_ordered, np.multiply),
+    "relax.max": lambda x, axis, keepdims: np.max(x, axis, keepdims=bool(keepdims)),
+    "relax.min": lambda x, axis, keepdims: np.min(x, axis, keepdims=bool(keepdims)),
+    "relax.argmax": partial(_position, np.argmax),
+    "relax.argmin": partial(_position, np.argmin),
+    "relax.nn.conv2d": _in_float64(_convolve),
+    "relax.matmul": _in_float64(lambda a, b, **_: a @ b),
+    "relax.nn.max_pool2d": _max_pool,
+    "qcompile.conv2d": _conv2d,
+    "qcompile.matmul": _matmul,
+    "qcompile.sum_pool": _sum_pool,
+    "qcompile.resample": _resample,
+    "qcompile.quantize": lambda x, scale, zero: _to_codes(x / scale, zero),
+    "qcompile.dequantize": _dequantize,
+    "qcompile.requantize": lambda sums, scale, zero: _to_codes(np.float32(sums) * scale, zero),
+    "qcompile.lookup": lambda codes, table: table[codes.astype(np.uint8)],
+}
