@@ -1,0 +1,240 @@
+/* Loading a model, its contexts, and a call. */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/queue.h>
+
+#include "runtime.h"
+
+enum { HUGE_PAGE = 2 << 20 };
+
+typedef struct {
+  char *data;
+  void *mapping;
+  size_t mapped_bytes;
+} qc_region;
+
+typedef struct {
+  atomic_int sessions;
+  qc_region packed;
+} qc_weights;
+
+struct qc_session {
+  pthread_mutex_t turn;
+  int threads;
+  qc_weights *weights;
+  qc_region arena;
+  qc_pool *pool;
+  LIST_ENTRY(qc_session) link;
+};
+
+/* Memory */
+
+static bool map_region(qc_region *region, size_t bytes) {
+  /* Huge pages spare the TLB, but only whole and aligned ones can be had. */
+  bool huge = bytes >= HUGE_PAGE / 2;
+  if (huge) bytes += -bytes % HUGE_PAGE;
+  size_t mapped = bytes + (huge ? HUGE_PAGE : 1);
+  char *mapping = mmap(NULL, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return false;
+  *region = (qc_region){mapping + (huge ? -(uintptr_t)mapping % HUGE_PAGE : 0), mapping, mapped};
+  if (huge) madvise(region->data, bytes, MADV_HUGEPAGE);
+  return true;
+}
+
+static void unmap_region(qc_region region) {
+  if (region.mapping) munmap(region.mapping, region.mapped_bytes);
+}
+
+static bool map_arena(qc_region *arena, qc_arena_size size, int threads) {
+  return map_region(arena, size.shared + threads * size.per_thread);
+}
+
+static qc_memory memory_of(const qc_session *session, qc_region arena, qc_arena_size size) {
+  return (qc_memory){
+      .spaces = {[QC_CONSTANTS] = (char *)qc_model.constants,
+                 [QC_PACKED] = session->weights->packed.data,
+                 [QC_ARENA] = arena.data,
+                 [QC_THREAD] = arena.data + size.shared},
+      .thread_bytes = size.per_thread,
+  };
+}
+
+static qcompile_status no_memory(qcompile_error *error) {
+  return qc_fail(error, QCOMPILE_NO_RESOURCES, "there is not enough memory for the model");
+}
+
+/* Forks. The child has no workers, and a thread that it lacks may have been in a call. */
+
+static LIST_HEAD(, qc_session) all_sessions;
+static pthread_mutex_t all_sessions_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_sessions(void) { pthread_mutex_lock(&all_sessions_lock); }
+static void unlock_sessions(void) { pthread_mutex_unlock(&all_sessions_lock); }
+
+static void recover_in_child(void) {
+  qc_session *session;
+  LIST_FOREACH(session, &all_sessions, link) {
+    pthread_mutex_init(&session->turn, NULL);
+    if (session->pool) qc_pool_forget_workers(session->pool);
+  }
+  unlock_sessions();
+}
+
+__attribute__((constructor)) static void watch_for_forks(void) {
+  pthread_atfork(lock_sessions, unlock_sessions, recover_in_child);
+}
+
+/* Contexts */
+
+static qcompile_status check_cpu(qcompile_error *error) {
+  for (const char *const *feature = qc_model.features; *feature; feature++)
+    if (!qc_cpu_has(*feature))
+      return qc_fail(error, QCOMPILE_UNSUPPORTED,
+                     "this CPU lacks %s, which the target %s needs; compile for another --target",
+                     *feature, qc_model.target);
+  return QCOMPILE_OK;
+}
+
+static qcompile_status default_threads(int *threads, qcompile_error *error) {
+  const char *text = getenv("QCOMPILE_THREADS");
+  if (!text || !*text) {
+    *threads = qc_usable_cores();
+    return QCOMPILE_OK;
+  }
+  char *end;
+  long count = strtol(text, &end, 10);
+  if (*end || count < 1 || count > QC_MOST_THREADS)
+    return qc_fail(error, QCOMPILE_BAD_ARGUMENT,
+                   "QCOMPILE_THREADS is \"%.40s\", but must be a number from 1 to %d", text,
+                   QC_MOST_THREADS);
+  *threads = (int)count;
+  return QCOMPILE_OK;
+}
+
+static qcompile_status start_workers(qc_session *session, qcompile_error *error) {
+  if (qc_pool_start(session->pool)) return QCOMPILE_OK;
+  return qc_fail(error, QCOMPILE_NO_RESOURCES, "cannot start %d threads", session->threads);
+}
+
+static qcompile_status pack_weights(qc_session *session, qcompile_error *error) {
+  qc_weights *weights = session->weights = calloc(1, sizeof *weights);
+  if (!weights) return no_memory(error);
+  weights->sessions = 1;
+  qc_region arena;
+  if (!map_region(&weights->packed, qc_model.packed_bytes) ||
+      !map_arena(&arena, qc_model.load_memory, session->threads))
+    return no_memory(error);
+  qc_memory memory = memory_of(session, arena, qc_model.load_memory);
+  qc_pool_execute(session->pool, qc_model.load, &memory);
+  unmap_region(arena);
+  return QCOMPILE_OK;
+}
+
+/* Packs the weights if there are none to share. */
+static qcompile_status create(qc_weights *weights, int threads, qc_session **result,
+                              qcompile_error *error) {
+  if (threads < 1 || threads > QC_MOST_THREADS)
+    return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "threads is %d, but must be from 1 to %d", threads,
+                   QC_MOST_THREADS);
+  qc_session *session = malloc(sizeof *session);
+  if (!session) return no_memory(error);
+  *session = (qc_session){.turn = PTHREAD_MUTEX_INITIALIZER,
+                          .threads = threads,
+                          .weights = weights,
+                          .pool = qc_pool_create(threads)};
+  if (weights) weights->sessions++;
+  lock_sessions();
+  LIST_INSERT_HEAD(&all_sessions, session, link);
+  unlock_sessions();
+
+  bool allocated = session->pool && map_arena(&session->arena, qc_model.run_memory, threads);
+  qcompile_status status = allocated ? start_workers(session, error) : no_memory(error);
+  if (!status && !weights) status = pack_weights(session, error);
+  if (status)
+    qc_close(session);
+  else
+    *result = session;
+  return status;
+}
+
+qcompile_status qc_open(int threads, qc_session **result, qcompile_error *error) {
+  if (!result) return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "the place for the context is NULL");
+  *result = NULL;
+  qcompile_status status = check_cpu(error);
+  if (!status && !threads) status = default_threads(&threads, error);
+  return status ? status : create(NULL, threads, result, error);
+}
+
+qcompile_status qc_share(qc_session *other, int threads, qc_session **result,
+                         qcompile_error *error) {
+  if (result) *result = NULL;
+  if (!other || !result) return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "a context is NULL");
+  return create(other->weights, threads ? threads : other->threads, result, error);
+}
+
+void qc_close(qc_session *session) {
+  if (!session) return;
+  lock_sessions();
+  LIST_REMOVE(session, link);
+  unlock_sessions();
+  qc_pool_destroy(session->pool);
+  unmap_region(session->arena);
+  if (session->weights && --session->weights->sessions == 0) {
+    unmap_region(session->weights->packed);
+    free(session->weights);
+  }
+  pthread_mutex_destroy(&session->turn);
+  free(session);
+}
+
+int qc_thread_count(const qc_session *session) { return session ? session->threads : 0; }
+
+/* No op keeps anything between calls, so there is nothing to clear. */
+void qc_clear_state(qc_session *session) { (void)session; }
+
+/* A call */
+
+static qcompile_status finish(const qc_variant *variant, const qc_memory *memory,
+                              qcompile_error *error) {
+  for (int i = 0; i < variant->check_count; i++)
+    if (!*qc_address(memory, variant->checks[i].passed))
+      return qc_fail(error, QCOMPILE_BAD_VALUE, "%s", variant->checks[i].message);
+  for (int i = 0; i < variant->copy_count; i++) {
+    const qc_copy *copy = &variant->copies[i];
+    memcpy(qc_address(memory, copy->to), qc_address(memory, copy->from), copy->bytes);
+  }
+  return QCOMPILE_OK;
+}
+
+qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
+                        qcompile_error *error) {
+  qc_memory memory = memory_of(session, session->arena, qc_model.run_memory);
+  memory.caller = buffers;
+  pthread_mutex_lock(&session->turn);
+  qcompile_status status = start_workers(session, error); /* anew, after a fork */
+  if (!status) {
+    qc_pool_execute(session->pool, qc_model.variants[variant].routine, &memory);
+    status = finish(&qc_model.variants[variant], &memory, error);
+  }
+  pthread_mutex_unlock(&session->turn);
+  return status;
+}
+
+/* The one symbol that every library has, whatever its prefix; `_Interface` in runtime.py. A program
+ * may link several libraries that define it, so none of them uses it itself. */
+
+typedef struct {
+  const qc_program *program; /* starts with the description */
+  __typeof__(qc_open) *open;
+  __typeof__(qc_share) *share;
+  __typeof__(qc_close) *close;
+  __typeof__(qc_call) *call;
+  __typeof__(qc_clear_state) *clear_state;
+  __typeof__(qc_thread_count) *thread_count;
+} qc_interface;
+
+__attribute__((visibility("default"))) const qc_interface qcompile_interface = {
+    &qc_model, qc_open, qc_share, qc_close, qc_call, qc_clear_state, qc_thread_count};

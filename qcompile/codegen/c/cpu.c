@@ -1,0 +1,71 @@
+/* All that depends on the architecture. */
+#include <string.h>
+
+#include "runtime.h"
+
+#if defined(__x86_64__)
+
+#include <cpuid.h>
+
+enum { EAX, EBX, ECX, EDX };
+/* The registers that the operating system must save, as bits of XCR0. */
+enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
+enum { OSXSAVE_BIT = 27, DEFAULT_MXCSR = 0x1f80 };
+
+static const struct {
+  char name[12];
+  uint32_t leaf;
+  uint8_t subleaf, reg, bit, saves;
+} cpu_features[] = {
+    {"fma", 1, 0, ECX, 12, SAVES_YMM},
+    {"movbe", 1, 0, ECX, 22, 0},
+    {"avx", 1, 0, ECX, 28, SAVES_YMM},
+    {"f16c", 1, 0, ECX, 29, SAVES_YMM},
+    {"bmi1", 7, 0, EBX, 3, 0},
+    {"avx2", 7, 0, EBX, 5, SAVES_YMM},
+    {"bmi2", 7, 0, EBX, 8, 0},
+    {"avx512f", 7, 0, EBX, 16, SAVES_ZMM},
+    {"avx512dq", 7, 0, EBX, 17, SAVES_ZMM},
+    {"avx512cd", 7, 0, EBX, 28, SAVES_ZMM},
+    {"avx512bw", 7, 0, EBX, 30, SAVES_ZMM},
+    {"avx512vl", 7, 0, EBX, 31, SAVES_ZMM},
+    {"avx512vbmi", 7, 0, ECX, 1, SAVES_ZMM},
+    {"avx512_vnni", 7, 0, ECX, 11, SAVES_ZMM},
+    {"avx_vnni", 7, 1, EAX, 4, SAVES_YMM},
+    {"abm", 0x80000001, 0, ECX, 5, 0},
+};
+
+static bool cpuid_bit(uint32_t leaf, uint32_t subleaf, int reg, int bit) {
+  unsigned r[4];
+  return __get_cpuid_count(leaf, subleaf, &r[EAX], &r[EBX], &r[ECX], &r[EDX]) && r[reg] >> bit & 1;
+}
+
+static uint32_t saved_registers(void) {
+  uint32_t low = 0, high;
+  if (cpuid_bit(1, 0, ECX, OSXSAVE_BIT)) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+bool qc_cpu_has(const char *feature) {
+  for (size_t i = 0; i < sizeof cpu_features / sizeof *cpu_features; i++) {
+    const __typeof__(*cpu_features) *f = &cpu_features[i];
+    if (!strcmp(f->name, feature))
+      return cpuid_bit(f->leaf, f->subleaf, f->reg, f->bit) &&
+             (saved_registers() & f->saves) == f->saves;
+  }
+  return false;
+}
+
+void qc_cpu_relax(void) { __builtin_ia32_pause(); }
+
+uint64_t qc_enter_float_mode(void) {
+  uint32_t before = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(DEFAULT_MXCSR);
+  return before;
+}
+
+void qc_leave_float_mode(uint64_t before) { __builtin_ia32_ldmxcsr((uint32_t)before); }
+
+#else
+#error "the runtime does not know this architecture"
+#endif

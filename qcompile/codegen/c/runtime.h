@@ -1,0 +1,130 @@
+/* The runtime's own declarations. No name here may end like one in model.h.in, whose prefix the
+ * user chooses. */
+#ifndef QC_RUNTIME_H
+#define QC_RUNTIME_H
+
+#include <stdbool.h>
+
+#include "types.h"
+
+enum { QC_CACHE_LINE = 64, QC_MOST_THREADS = 1024 };
+
+/* The model, as the compiler planned it. */
+
+/* What an offset counts from. The call's inputs and outputs are QC_CALLER and the spaces after. */
+enum qc_space { QC_CONSTANTS, QC_PACKED, QC_ARENA, QC_THREAD, QC_CALLER };
+
+typedef struct {
+  uint64_t offset : 44, space : 20;
+} qc_place;
+
+/* Runs iterations `begin` to `end` of one parallel loop of a kernel. */
+typedef int qc_stage(void *const *buffers, int32_t begin, int32_t end, int32_t round);
+
+typedef struct {
+  qc_stage *stage;
+  int32_t extent, round, buffer_count;
+  const qc_place *buffers;
+} qc_step;
+
+typedef struct {
+  int32_t first, count; /* in qc_program.steps */
+} qc_routine;
+
+typedef struct {
+  qc_place from, to;
+  size_t bytes;
+} qc_copy;
+
+typedef struct {
+  qc_place passed;
+  const char *message;
+} qc_check;
+
+typedef struct {
+  qc_routine routine;
+  const qcompile_port *ports; /* inputs, then outputs */
+  int32_t copy_count;
+  const qc_copy *copies;
+  int32_t check_count;
+  const qc_check *checks;
+} qc_variant;
+
+typedef struct {
+  size_t shared, per_thread;
+} qc_arena_size;
+
+typedef struct {
+  const char *description, *target, *const *features, *constants;
+  int32_t step_count;
+  const qc_step *steps;
+  qc_routine load;
+  int32_t inputs, outputs, variant_count;
+  const qc_variant *variants;
+  size_t packed_bytes;
+  qc_arena_size load_memory, run_memory;
+} qc_program;
+
+extern const qc_program qc_model;
+
+/* context.c: a session is what the header calls a context. */
+
+typedef struct qc_session qc_session;
+
+qcompile_status qc_open(int threads, qc_session **result, qcompile_error *error);
+qcompile_status qc_share(qc_session *other, int threads, qc_session **result,
+                         qcompile_error *error);
+void qc_close(qc_session *session);
+/* `buffers` holds the inputs and then the outputs, and is trusted. */
+qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
+                        qcompile_error *error);
+void qc_clear_state(qc_session *session);
+int qc_thread_count(const qc_session *session);
+
+/* arguments.c */
+
+qcompile_status qc_call_checked(qc_session *session, const qcompile_input *inputs,
+                                const qcompile_output *outputs, qcompile_error *error);
+__attribute__((format(printf, 3, 4))) qcompile_status qc_fail(qcompile_error *error,
+                                                              qcompile_status status,
+                                                              const char *format, ...);
+
+/* pool.c */
+
+typedef struct {
+  char *spaces[QC_CALLER]; /* of QC_THREAD, the first thread's */
+  size_t thread_bytes;
+  void *const *caller;
+} qc_memory;
+
+static inline char *qc_address(const qc_memory *memory, qc_place place) {
+  char *base = place.space < QC_CALLER ? memory->spaces[place.space]
+                                       : (char *)memory->caller[place.space - QC_CALLER];
+  return place.offset ? base + place.offset : base; /* an empty tensor may be NULL */
+}
+
+typedef struct qc_pool qc_pool;
+
+qc_pool *qc_pool_create(int threads);
+void qc_pool_destroy(qc_pool *pool);
+/* Starts the workers that are not running; false if the system refuses one. */
+bool qc_pool_start(qc_pool *pool);
+/* In the child of a fork, which has none of the workers. */
+void qc_pool_forget_workers(qc_pool *pool);
+void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory);
+
+/* cores.c */
+
+/* The cores that the affinity mask and the cgroup's quota allow. */
+int qc_usable_cores(void);
+
+/* cpu.c: all that depends on the architecture. */
+
+/* `feature` is spelled as in /proc/cpuinfo. */
+bool qc_cpu_has(const char *feature);
+void qc_cpu_relax(void);
+/* Rounds to nearest, keeps subnormals and masks exceptions. Returns the mode before. */
+uint64_t qc_enter_float_mode(void);
+void qc_leave_float_mode(uint64_t before);
+
+#endif

@@ -1,0 +1,80 @@
+"""Turns kernel calls into the steps that the runtime takes, and places all their memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qcompile.codegen.memory import Block, Lifetime, Space, place_by_lifetime, place_in_a_row
+from qcompile.codegen.program import Call, Program, Variant
+from qcompile.codegen.stages import Kernel, Launch
+
+
+@dataclass(frozen=True)
+class Step:
+    launch: Launch
+    blocks: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """What runs at load, or in one variant's call."""
+
+    steps: list[Step]
+    arena_bytes: int
+    thread_bytes: int  # of scratch, for each thread
+
+
+@dataclass(frozen=True)
+class Plan:
+    load: Routine
+    runs: list[Routine]  # by variant
+    constant_bytes: int
+    packed_bytes: int
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(routine.arena_bytes for routine in self.runs)
+
+    @property
+    def thread_bytes(self) -> int:
+        return max(routine.thread_bytes for routine in self.runs)
+
+
+def make_plan(program: Program, kernels: Sequence[Kernel]) -> Plan:
+    """Sets the space and offset of every block of `program`."""
+    packed: dict[Block, None] = {}  # in the order of use, which suits the prefetcher
+    for variant in program.variants:
+        used = [block for call in variant.calls for block in call.blocks] + _read_last(variant)
+        packed.update((block, None) for block in used if block.space == Space.PACKED)
+    for call in program.load_calls:
+        for block in call.blocks:
+            if block.space == Space.PACKED and block not in packed:
+                block.space = Space.ARENA  # the load has an arena of its own, which it frees
+    return Plan(
+        load=_routine(program.load_calls, [], kernels),
+        runs=[_routine(v.calls, _read_last(v), kernels) for v in program.variants],
+        constant_bytes=place_in_a_row(program.constants.values()),
+        packed_bytes=place_in_a_row(packed),
+    )
+
+
+def _read_last(variant: Variant) -> list[Block]:
+    """The blocks that the runtime itself reads after the last step."""
+    return [source for source, _ in variant.copies] + [flag for flag, _ in variant.checks]
+
+
+def _routine(calls: list[Call], read_last: list[Block], kernels: Sequence[Kernel]) -> Routine:
+    steps, thread_bytes = [], 0
+    for call in calls:
+        kernel = kernels[call.kernel]
+        blocks = [*call.blocks, *(Block(size) for size in kernel.scratch_bytes)]
+        for launch in kernel.launches:
+            private = [Block(size, Space.THREAD) for size in launch.private_bytes]
+            thread_bytes = max(thread_bytes, place_in_a_row(private))
+            steps.append(Step(launch, (*(blocks[i] for i in launch.buffers), *private)))
+
+    lifetimes: dict[Block, Lifetime] = {}
+    for time, used in enumerate([*(step.blocks for step in steps), tuple(read_last)]):
+        for block in used:
+            if block.space == Space.ARENA:
+                lifetimes[block] = lifetimes.get(block, (time, time))[0], time
+    return Routine(steps, place_by_lifetime(lifetimes), thread_bytes)

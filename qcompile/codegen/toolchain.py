@@ -1,0 +1,51 @@
+"""Compiles and links C with Zig, which brings the headers and libraries of every target."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from qcompile.codegen.sources import C_FOLDER
+from qcompile.errors import CompileError
+
+GLIBC = "2.17"
+
+
+@cache
+def runtime_object(triple: str) -> bytes:
+    """The C runtime, which is the same for every model."""
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
+        sources = sorted(C_FOLDER.glob("*.c"))
+        Path(name, "all.c").write_text("".join(f"#include <{s.name}>\n" for s in sources))
+        _cc(triple, ["-c", "-O2", "-D_GNU_SOURCE", "all.c", "-o", "runtime.o"], Path(name))
+        return Path(name, "runtime.o").read_bytes()
+
+
+def link(triple: str, files: Sequence[str], exports: Sequence[str], folder: Path) -> bytes:
+    """The shared library made of `files` in `folder`."""
+    (folder / "exports.map").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};")
+    options = "-Wl,--version-script=exports.map,--gc-sections,-z,defs,-z,noexecstack"
+    _cc(triple, ["-shared", "-O1", "-s", options, *files, "-o", "library.so"], folder)
+    return (folder / "library.so").read_bytes()
+
+
+def _cc(triple: str, arguments: Sequence[str], folder: Path) -> None:
+    # The baseline CPU, because this code has to run in order to say that the kernels cannot.
+    machine = ["-target", f"{triple}.{GLIBC}", "-mcpu=baseline"]
+    language = ["-std=gnu11", "-fPIC", "-fvisibility=hidden", "-g0", f"-I{C_FOLDER}"]
+    result = subprocess.run(
+        [sys.executable, "-m", "ziglang", "cc", *machine, *language, *arguments],
+        cwd=folder,
+        # Zig would otherwise keep a copy of every model's weights in the user's cache.
+        env=os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if result.returncode:
+        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise CompileError(f"cannot link the library: {cause}")

@@ -1,0 +1,29 @@
+"""Writing files so that a reader sees the old content or the new, never a part."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
+    """New files that take the places of `paths` once all of them are written."""
+    for path in paths:
+        if path.exists() and not path.is_file():
+            raise OSError(errno.EEXIST, f"{path} is not a regular file")
+    drafts = [path.with_name(f".qcompile-{secrets.token_hex(8)}") for path in paths]
+    with ExitStack() as stack:
+        files: list[BinaryIO] = []
+        for draft in drafts:
+            stack.callback(draft.unlink, missing_ok=True)
+            files.append(stack.enter_context(draft.open("xb")))
+        yield files
+        for file in files:
+            file.flush()
+            os.fsync(file.fileno())
+        for draft, path in zip(drafts, paths):
+            draft.replace(path)

@@ -1,0 +1,269 @@
+"""Loads and runs a library that qcompile made. This file needs only NumPy, and can ship alone."""
+
+import _ctypes
+import ctypes
+import json
+import operator
+import os
+import struct
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import CFUNCTYPE, POINTER, addressof, c_char, c_char_p, c_int, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+__all__ = ["LoadError", "Model", "Port", "describe", "load"]
+
+FORMAT_VERSION = 1
+DESCRIPTION_SECTION = ".qcompile"
+INTERFACE_SYMBOL = "qcompile_interface"
+
+_NO_RESOURCES = 4  # qcompile_status
+_ErrorText = c_char * 512  # qcompile_error
+_first_byte = c_char.from_buffer
+
+
+class LoadError(Exception):
+    """A file that is no qcompile library, or one that cannot run on this machine."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. If it is quantized, a real value is `scale * (stored - zero_point)`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> "Model":
+    """Loads a library and packs its weights.
+
+    `threads` defaults to QCOMPILE_THREADS, or else to the cores that this process may use.
+    """
+    count = _thread_count(threads)
+    library = _Library(Path(path))
+    return Model(library, library.new_context(library.interface.open, count))
+
+
+def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A library's description, read without running any of its code."""
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            raise LoadError(f"{path}: not a qcompile library")
+        with Path(path).open("rb") as file:
+            text = _read_section(file, DESCRIPTION_SECTION)
+        if text is None:
+            raise LoadError(f"{path}: not a qcompile library")
+        description: dict[str, Any] = json.loads(text.rstrip(b"\0"))
+        if description["format_version"] > FORMAT_VERSION:
+            raise LoadError(
+                f"{path}: the library has format {description['format_version']}, and this "
+                f"qcompile reads up to {FORMAT_VERSION}; upgrade it"
+            )
+    except OSError as error:
+        raise LoadError(f"{path}: {error.strerror}") from None
+    except (struct.error, LookupError, TypeError, ValueError):
+        raise LoadError(f"{path}: the library is truncated or damaged") from None
+    return description
+
+
+class Model:
+    """A context of a loaded model: an arena and threads, over weights that contexts share.
+
+    Calls on one context take turns, so any thread may make them. They release the GIL.
+    `inputs` and `outputs` are those of the first variant; `variants` has that pair for each.
+    """
+
+    def __init__(self, library: "_Library", context: int) -> None:
+        self._library, self._context = library, c_void_p(context)
+        self._call = library.interface.call
+        self.variants = tuple((v.inputs, v.outputs) for v in library.variants)
+        self.inputs, self.outputs = self.variants[0]
+        self.threads: int = library.interface.thread_count(context)
+        # Not at exit, when a daemon thread may be in a call.
+        weakref.finalize(self, library.free_context, context).atexit = False
+
+    def __call__(self, *inputs: ArrayLike) -> Any:
+        """Takes the inputs in order. Returns a new array, or a tuple of them if there are several."""
+        outputs = self._run(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+        """Takes the inputs by name, and returns new arrays by name."""
+        library = self._library
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"run takes a dict of arrays with the keys {[*library.input_names]}")
+        if inputs.keys() != library.input_names.keys():
+            raise ValueError(f"got the inputs {[*inputs]}; expected {[*library.input_names]}")
+        outputs = self._run([inputs[name] for name in library.input_names])
+        return dict(zip(library.output_names, outputs))
+
+    def context(self, threads: int | None = None) -> "Model":
+        """A context over the same weights that can run at the same time as this one."""
+        library, count = self._library, _thread_count(threads)
+        return Model(library, library.new_context(library.interface.share, self._context, count))
+
+    def reset(self) -> None:
+        """Clears what the model remembers between calls, if anything."""
+        self._library.interface.clear_state(self._context)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a loaded model cannot be copied or pickled; use context() or load()")
+
+    def __repr__(self) -> str:
+        inputs, outputs = _listed(self.inputs), _listed(self.outputs)
+        return f"<qcompile model {self._library.path}: {inputs} -> {outputs}>"
+
+    def _run(self, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
+        # This is the cost of every call, hence plain loops and no helpers.
+        arrays, key = [], []
+        for value in inputs:
+            array = np.asarray(value, order="C")
+            arrays.append(array)
+            key += array.shape, array.dtype
+        variant = self._library.by_inputs.get(tuple(key))
+        if variant is None:
+            raise self._mismatch(arrays)
+        for port in variant.outputs:
+            arrays.append(np.empty(port.shape, port.dtype))
+        addresses = []
+        for array in arrays:
+            try:
+                addresses.append(addressof(_first_byte(array)))
+            except (TypeError, ValueError):  # read-only or empty; this way is slower
+                addresses.append(array.ctypes.data)
+        error = _ErrorText()
+        if status := self._call(self._context, variant.index, variant.pack(*addresses), error):
+            kind = OSError if status == _NO_RESOURCES else ValueError
+            raise kind(error.value.decode(errors="replace"))
+        return arrays[len(inputs) :]
+
+    def _mismatch(self, arrays: Sequence[np.ndarray]) -> Exception:
+        if len(arrays) != len(self.inputs):
+            expected = f"{len(self.inputs)}: {_listed(self.inputs)}"
+            return TypeError(f"got {len(arrays)} inputs; expected {expected}")
+        for port, array in zip(self.inputs, arrays):
+            if array.dtype != port.dtype:
+                return TypeError(f"got {port.name!r} of dtype {array.dtype}; expected {port.dtype}")
+        got = ", ".join(f"{p.name!r} of shape {list(a.shape)}" for p, a in zip(self.inputs, arrays))
+        shapes = (", ".join(str(list(p.shape)) for p in inputs) for inputs, _ in self.variants)
+        return ValueError(f"got {got}; expected {' or '.join(shapes)}")
+
+
+class _Interface(ctypes.Structure):
+    """`qc_interface` of the C runtime."""
+
+    _fields_ = (
+        ("description", POINTER(c_char_p)),
+        ("open", CFUNCTYPE(c_int, c_int, POINTER(c_void_p), c_char_p)),
+        ("share", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p), c_char_p)),
+        ("close", CFUNCTYPE(None, c_void_p)),
+        ("call", CFUNCTYPE(c_int, c_void_p, c_int, c_char_p, POINTER(c_char))),
+        ("clear_state", CFUNCTYPE(None, c_void_p)),
+        ("thread_count", CFUNCTYPE(c_int, c_void_p)),
+    )
+
+
+class _Variant:
+    def __init__(self, index: int, described: Mapping[str, Any]) -> None:
+        self.index = index
+        self.inputs, self.outputs = (
+            tuple(
+                Port(
+                    p["name"], tuple(p["shape"]), np.dtype(p["dtype"]), p["scale"], p["zero_point"]
+                )
+                for p in described[side]
+            )
+            for side in ("inputs", "outputs")
+        )
+        self.key = tuple(part for port in self.inputs for part in (port.shape, port.dtype))
+        self.pack = struct.Struct(f"{len(self.inputs) + len(self.outputs)}P").pack
+
+
+class _Library:
+    """An open shared library. It is closed after its last context."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        describe(path)  # the system's loader crashes on a truncated file, and runs a foreign one
+        try:
+            name = _name_for_loader(path)
+            handle = ctypes.CDLL(name)
+        except OSError as error:
+            raise LoadError(f"{path}: cannot load it: {str(error).rpartition(': ')[2]}") from None
+        weakref.finalize(self, _ctypes.dlclose, handle._handle).atexit = False
+        try:
+            self.interface = _Interface.in_dll(handle, INTERFACE_SYMBOL)
+        except ValueError:
+            raise LoadError(f"{path}: not a qcompile library") from None
+        # From memory this time: the file may have been replaced since.
+        described = json.loads(self.interface.description[0])["variants"]
+        self.variants = [_Variant(*pair) for pair in enumerate(described)]
+        self.by_inputs = {variant.key: variant for variant in reversed(self.variants)}
+        self.input_names = dict.fromkeys(port.name for port in self.variants[0].inputs)
+        self.output_names = [port.name for port in self.variants[0].outputs]
+
+    def new_context(self, create: Callable[..., int], *arguments: object) -> int:
+        context, error = c_void_p(), _ErrorText()
+        create(*arguments, ctypes.byref(context), error)
+        if context.value is None:
+            raise LoadError(f"{self.path}: {error.value.decode(errors='replace')}")
+        return context.value
+
+    def free_context(self, context: int) -> None:
+        self.interface.close(context)
+
+
+def _thread_count(threads: int | None) -> int:
+    """As the C runtime takes it."""
+    if threads is not None and not 1 <= operator.index(threads) <= 1024:
+        raise ValueError(f"threads is {threads}, but must be from 1 to 1024")
+    return int(threads or 0)
+
+
+def _listed(ports: Sequence[Port]) -> str:
+    return ", ".join(f"{port.name!r} {port.dtype} {list(port.shape)}" for port in ports)
+
+
+def _name_for_loader(path: Path) -> str:
+    """A spelling of `path` that is particular to the file that is there now.
+
+    The loader answers a name that it knows with the library that it has, even if the file was
+    replaced. So the name spells out the inode number in binary, as "./" and "/".
+    """
+    path = path.resolve()
+    inode = f"{path.stat().st_ino:b}".replace("1", "./").replace("0", "/")
+    return f"{path.parent}/{inode}{path.name}"
+
+
+def _read_section(file: BinaryIO, name: str) -> bytes | None:
+    """A section of a little-endian ELF file. The table of sections is last, so a cut is noticed."""
+    size = os.fstat(file.fileno()).st_size
+
+    def read(offset: int, count: int) -> bytes:
+        if offset + count > size:
+            raise ValueError("past the end of the file")
+        file.seek(offset)
+        return file.read(count)
+
+    layouts = {  # of the file's header and of a section's, for 32 and 64 bits
+        b"\x7fELF\x01\x01": ("<32xI10xHHH", "<I12xII"),
+        b"\x7fELF\x02\x01": ("<40xQ10xHHH", "<I20xQQ"),
+    }
+    if (layout := layouts.get(file.read(6))) is None:
+        return None
+    start, stride, count, names_at = struct.unpack(layout[0], read(0, struct.calcsize(layout[0])))
+    table = read(start, stride * count)
+    sections = [struct.unpack_from(layout[1], table, i * stride) for i in range(count)]
+    names = read(*sections[names_at][1:]) if sections else b""
+    for name_offset, offset, length in sections:
+        if names.startswith(name.encode() + b"\0", name_offset):
+            return read(offset, length)
+    return None
