@@ -1,0 +1,51 @@
+"""Pools over NHWC images, and the padding rules of windows."""
+
+from dataclasses import replace
+
+import numpy as np
+from tvm import relax
+
+from qcompile import ops
+from qcompile.frontends.tensor import Tensor
+from qcompile.ops.window import Pair, Window
+
+
+def same_padding(window: Window, image: Pair, extra_first: bool = False) -> Window:
+    """Padded to give ceil(size / stride) outputs. An odd cell goes last, unless `extra_first`."""
+    totals = [
+        max(window.reach(axis, -(-extent // window.strides[axis])) - extent, 0)
+        for axis, extent in enumerate(image)
+    ]
+    top, left = ((total + extra_first) // 2 for total in totals)
+    return replace(window, padding=(top, left, totals[0] - top, totals[1] - left))
+
+
+def with_partial_windows(window: Window, image: Pair) -> Window:
+    """Padded so that a last, incomplete window counts too, if it starts inside the image."""
+
+    def after(axis: int) -> int:
+        before, given = window.padding[axis::2]
+        end, stride = before + image[axis], window.strides[axis]
+        last = -((window.reach(axis) - end - given) // stride)
+        return max(given, window.reach(axis, last + 1) - end) if last * stride < end else given
+
+    return replace(window, padding=(*window.padding[:2], after(0), after(1)))
+
+
+def max_pool(x: Tensor, window: Window) -> Tensor:
+    window.output_size(*x.shape[1:3])  # Relax would accept a window larger than the image
+    geometry = window.size, window.strides, window.padding, window.dilation
+    return x.call(relax.op.nn.max_pool2d, *geometry, layout="NHWC")
+
+
+def average_pool(x: Tensor, window: Window, counted: tuple[int, ...] = (0, 0, 0, 0)) -> Tensor:
+    """Of the window's padding, the `counted` cells next to the image count as zeros."""
+    sums = x.expect("float32").call(ops.sum_pool, x.constant(0), **vars(window))
+
+    def cells(axis: int) -> np.ndarray:
+        starts = np.arange(sums.shape[1 + axis]) * window.strides[axis] - window.padding[axis]
+        at = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
+        return ((at >= -counted[axis]) & (at < x.shape[1 + axis] + counted[axis + 2])).sum(1)
+
+    counts = np.outer(cells(0), cells(1))
+    return sums / (counts[0, 0] if np.ptp(counts) == 0 else counts[None, :, :, None])

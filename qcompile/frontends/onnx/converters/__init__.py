@@ -1,0 +1,22 @@
+"""One module for each family of ops. `CONVERTERS` maps an op's name to its converter.
+
+Ops outside the default domain are listed as "domain.Op".
+"""
+
+from qcompile.frontends.onnx.converters import (  # noqa: F401 (they fill CONVERTERS)
+    activations,
+    arithmetic,
+    convolution,
+    indexing,
+    matrix,
+    normalization,
+    pooling,
+    qlinear,
+    quantization,
+    reduction,
+    resizing,
+    shapes,
+)
+from qcompile.frontends.onnx.node import CONVERTERS
+
+__all__ = ["CONVERTERS"]

@@ -1,0 +1,107 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+import math
+from functools import reduce
+
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.quantization import known_value
+from qcompile.frontends.onnx.node import Node, converts
+from qcompile.frontends.onnx.source import dtype_name
+from qcompile.frontends.tensor import Tensor
+
+_UNARY = {"Abs": "abs", "Neg": "negative", "Not": "logical_not", "Sign": "sign"}
+_REAL_UNARY = {
+    op: op.lower()
+    for op in ("Ceil", "Erf", "Exp", "Floor", "IsNaN", "Log", "Round", "Sigmoid", "Sqrt", "Tanh")
+}
+_BINARY = {
+    "Add": "add",
+    "And": "logical_and",
+    "Div": "divide",
+    "Equal": "equal",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Max": "maximum",
+    "Min": "minimum",
+    "Mul": "multiply",
+    "Or": "logical_or",
+    "Sub": "subtract",
+    "Sum": "add",
+    "Xor": "logical_xor",
+}
+# Exponents up to this are repeated multiplication, which is faster and closer than exp and log.
+_SMALL_POWER = 8
+
+
+@converts(*_UNARY)
+def _unary(node: Node) -> Tensor:
+    return node.input().apply(_UNARY[node.op])
+
+
+@converts(*_REAL_UNARY)
+def _real_unary(node: Node) -> Tensor:
+    return node.real().apply(_REAL_UNARY[node.op])
+
+
+@converts(*_BINARY)
+def _binary(node: Node) -> Tensor:
+    return reduce(lambda a, b: a.apply(_BINARY[node.op], b), node.all_inputs())
+
+
+@converts("Mean")
+def _mean(node: Node) -> Tensor:
+    return reduce(Tensor.__add__, node.all_inputs()) / len(node.inputs)
+
+
+@converts("Reciprocal")
+def _reciprocal(node: Node) -> Tensor:
+    return 1 / node.real()
+
+
+@converts("Pow")
+def _pow(node: Node) -> Tensor:
+    x, exponent = node.input(0), node.input(1)
+    value = known_value(exponent)
+    if value is not None and value.size == 1 and exponent.rank <= x.rank:
+        power = value.item()
+        if power in range(1, _SMALL_POWER + 1):
+            return reduce(Tensor.__mul__, [x] * int(power))
+        if power == 0.5:
+            return node.real().apply("sqrt")
+    return node.real().apply("power", exponent.astype("float32"))
+
+
+@converts("Mod")
+def _mod(node: Node) -> Tensor:
+    a, b = node.input(0), node.input(1)
+    if a.dtype == "float32":
+        raise CompileError("the remainder of floats is not supported")
+    rest = a - a / b * b
+    if node.attribute("fmod", 0) or a.dtype.startswith("uint"):
+        return rest
+    return (rest.apply("sign") * b.apply("sign") < 0).select(rest + b, rest)
+
+
+@converts("IsInf")
+def _is_inf(node: Node) -> Tensor:
+    x = node.real()
+    above = x.apply("equal", math.inf if node.attribute("detect_positive", 1) else math.nan)
+    below = x.apply("equal", -math.inf if node.attribute("detect_negative", 1) else math.nan)
+    return above.apply("logical_or", below)
+
+
+@converts("Where")
+def _where(node: Node) -> Tensor:
+    return node.input(0).select(node.input(1), node.input(2))
+
+
+@converts("Cast")
+def _cast(node: Node) -> Tensor:
+    return node.input().astype(dtype_name(node.attribute("to")))
+
+
+@converts("CastLike")
+def _cast_like(node: Node) -> Tensor:
+    return node.input(0).astype(node.input(1).dtype)

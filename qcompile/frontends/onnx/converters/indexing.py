@@ -1,0 +1,87 @@
+"""Ops that pick, join and pad."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from qcompile.errors import CompileError
+from qcompile.frontends.layers import movement
+from qcompile.frontends.onnx.node import Node, converts
+from qcompile.frontends.tensor import Tensor, concat
+
+
+@converts("Concat")
+def _concat(node: Node) -> Tensor:
+    return concat(node.all_inputs(), node.attribute("axis"))
+
+
+@converts("Split")
+def _split(node: Node) -> Iterator[Tensor]:
+    x, count = node.input(), node.output_count
+    axis = x.axis(node.attribute("axis", 0))
+    extent = x.shape[axis]
+    share = math.ceil(extent / count)
+    sizes = node.static(1, "split", []) or [*[share] * (count - 1), extent - share * (count - 1)]
+    if sum(sizes) != extent or len(sizes) != count or min(sizes) < 0:
+        raise CompileError(f"an axis of {extent} cannot be split into {count} parts of {sizes}")
+    for start, end in pairwise([0, *accumulate(sizes)]):
+        yield x.slice({axis: slice(start, end)})
+
+
+@converts("Slice")
+def _slice(node: Node) -> Tensor:
+    x, starts, ends = node.input(), node.static(1, "starts"), node.static(2, "ends")
+    axes = node.static(3, "axes", range(len(starts)))
+    steps = node.static(4, "steps", [1] * len(starts))
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise CompileError("starts, ends, axes and steps must be equally long")
+    # Backwards, ONNX moves a start that lies before the axis onto it, where Python takes nothing.
+    starts = [max(start, -x.shape[x.axis(axis)]) for start, axis in zip(starts, axes)]
+    return x.slice(dict(zip(axes, map(slice, starts, ends, steps))))
+
+
+@converts("Gather")
+def _gather(node: Node) -> Tensor:
+    x = node.input()
+    axis = x.axis(node.attribute("axis", 0))
+    return x.take(movement.positions(node.input(1), x.shape[axis]), axis)
+
+
+@converts("GatherElements")
+def _gather_elements(node: Node) -> Tensor:
+    x, indices = node.input(0), node.input(1)
+    axis = x.axis(node.attribute("axis", 0))
+    grid = np.indices(indices.shape)
+    grid[axis] = 0
+    row_starts = np.ravel_multi_index(tuple(grid), x.shape)
+    offsets = movement.positions(indices, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
+    return x.reshape(-1).take(offsets + row_starts, 0)
+
+
+@converts("Trilu")
+def _trilu(node: Node) -> Tensor:
+    x, (diagonal,) = node.input(), node.static(1, "k", [0])
+    triangle = np.triu if node.attribute("upper", 1) else np.tril
+    return x.constant(triangle(np.ones(x.shape[-2:]), diagonal), "bool").select(x, 0)
+
+
+@converts("Pad")
+def _pad(node: Node) -> Tensor:
+    x, pads = node.input(), node.static(1, "pads")
+    axes = [x.axis(axis) for axis in node.static(3, "axes", range(x.rank))]
+    if len(pads) != 2 * len(axes):
+        raise CompileError(f"there are {len(pads)} pads for {len(axes)} axes")
+    given = dict(zip(axes, zip(pads, pads[len(axes) :])))
+    pairs = [given.get(axis, (0, 0)) for axis in range(x.rank)]
+    # A negative width crops.
+    x = x.slice({a: slice(max(-i, 0), min(j, 0) or None) for a, (i, j) in enumerate(pairs)})
+    widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
+    mode = node.choice("mode", "constant", ("constant", "edge", "reflect", "wrap"))
+    if mode != "constant":
+        return movement.pad_from_within(x, widths, mode)
+    fill = node.optional(2)
+    if fill is None or not fill.size:
+        fill = x.constant(node.attribute("value", 0))
+    return movement.pad(x, widths, fill)

@@ -1,0 +1,112 @@
+"""Float and integer matrix products."""
+
+from tvm import relax
+
+from qcompile import ops
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.quantization import dynamic_quantize, scale_sums
+from qcompile.frontends.onnx.converters.quantization import encoding, requantize, zero_point
+from qcompile.frontends.onnx.node import Node, converts
+from qcompile.frontends.tensor import Tensor
+
+
+def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """A vector is a row on the left and a column on the right."""
+    left, right = a.reshape(1, -1) if a.rank == 1 else a, b.reshape(-1, 1) if b.rank == 1 else b
+    if min(a.rank, b.rank) < 1 or left.shape[-1] != right.shape[-2]:
+        raise CompileError(
+            f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied"
+        )
+    return left, right
+
+
+def _without_vector_axes(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    *batch, rows, columns = y.shape
+    return y.reshape(*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1))
+
+
+def _per_row(parameter: Tensor) -> Tensor:
+    """A left operand's scale or zero point: as a vector it runs down the rows."""
+    return parameter.along(0, 2) if parameter.rank == 1 else parameter
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    left, right = _as_matrices(a.expect("float32"), b.expect("float32"))
+    return left.call(relax.op.matmul, right)
+
+
+def _integer_sums(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
+    left, right = _as_matrices(a, b)
+    return left.call(ops.matmul, right, _per_row(a_zero), b_zero)
+
+
+def _gemm_operands(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if (a.rank, b.rank) != (2, 2):
+        raise CompileError(f"shapes {list(a.shape)} and {list(b.shape)} are not both matrices")
+    return (
+        a.transpose(1, 0) if node.attribute("transA", 0) else a,
+        b.transpose(1, 0) if node.attribute("transB", 0) else b,
+    )
+
+
+def _times(node: Node, name: str, x: Tensor) -> Tensor:
+    factor = node.attribute(name, 1)
+    return x if factor == 1 else x * factor
+
+
+@converts("MatMul")
+def _matmul(node: Node) -> Tensor:
+    a, b = node.input(0), node.input(1)
+    return _without_vector_axes(_product(a, b), a, b)
+
+
+@converts("Gemm")
+def _gemm(node: Node) -> Tensor:
+    y = _times(node, "alpha", _product(*_gemm_operands(node, node.input(0), node.input(1))))
+    bias = node.optional(2)
+    return y if bias is None or node.attribute("beta", 1) == 0 else y + _times(node, "beta", bias)
+
+
+@converts("MatMulInteger")
+def _matmul_integer(node: Node) -> Tensor:
+    a, b = node.input(0), node.input(1)
+    sums = _integer_sums(a, b, zero_point(node, 2, a), zero_point(node, 3, b))
+    return _without_vector_axes(sums, a, b)
+
+
+@converts("QLinearMatMul")
+def _qlinear_matmul(node: Node) -> Tensor:
+    a, b = node.input(0), node.input(3)
+    (a_scale, a_zero), (b_scale, b_zero) = encoding(node, 0), encoding(node, 3)
+    sums, scale = _integer_sums(a, b, a_zero, b_zero), _per_row(a_scale) * b_scale
+    return requantize(node, 6, sums, scale, lambda y: _without_vector_axes(y, a, b))
+
+
+@converts("com.microsoft.QGemm")
+def _qgemm(node: Node) -> Tensor:
+    (a_scale, a_zero), (b_scale, b_zero) = encoding(node, 0), encoding(node, 3)
+    sums = _integer_sums(*_gemm_operands(node, node.input(0), node.input(3)), a_zero, b_zero)
+    bias, scale = node.optional(6), _times(node, "alpha", a_scale) * b_scale
+    sums = sums if bias is None else sums + bias
+    return scale_sums(sums, scale) if node.optional(7) is None else requantize(node, 7, sums, scale)
+
+
+def _real_product(
+    a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor, scale: Tensor, bias: Tensor | None
+) -> Tensor:
+    y = scale_sums(_integer_sums(a, b, a_zero, b_zero), scale)
+    return _without_vector_axes(y if bias is None else y + bias, a, b)
+
+
+@converts("com.microsoft.MatMulIntegerToFloat")
+def _matmul_integer_to_float(node: Node) -> Tensor:
+    a, b, scale = node.input(0), node.input(1), node.real(2) * node.real(3)
+    a_zero, b_zero = zero_point(node, 4, a), zero_point(node, 5, b)
+    return _real_product(a, b, a_zero, b_zero, scale, node.optional(6))
+
+
+@converts("com.microsoft.DynamicQuantizeMatMul")
+def _dynamic_quantize_matmul(node: Node) -> Tensor:
+    (a, a_scale, a_zero), b = dynamic_quantize(node.input(0)), node.input(1)
+    scale = a_scale * node.real(2)
+    return _real_product(a, b, a_zero, zero_point(node, 3, b), scale, node.optional(4))

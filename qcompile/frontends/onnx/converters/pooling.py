@@ -1,0 +1,27 @@
+"""Pools."""
+
+from qcompile.frontends.layers import pooling
+from qcompile.frontends.onnx.converters import images
+from qcompile.frontends.onnx.node import Node, converts
+from qcompile.frontends.tensor import Tensor
+from qcompile.ops.window import Window
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(node: Node) -> Tensor:
+    x = images.image_of(node)
+    size = images.pair(node, "kernel_shape", 1, node.attribute("kernel_shape"))
+    window = images.window_of(node, x, size)
+    counted = window.padding if node.attribute("count_include_pad", 0) else (0, 0, 0, 0)
+    if node.attribute("ceil_mode", 0):
+        window = pooling.with_partial_windows(window, images.extent_of(x))
+    if node.op == "MaxPool":
+        return images.in_source_layout(node, pooling.max_pool(x, window))
+    return images.in_source_layout(node, pooling.average_pool(x, window, counted))
+
+
+@converts("GlobalMaxPool", "GlobalAveragePool")
+def _global_pool(node: Node) -> Tensor:
+    x = images.image_of(node)
+    layer = pooling.max_pool if node.op == "GlobalMaxPool" else pooling.average_pool
+    return images.in_source_layout(node, layer(x, Window(images.extent_of(x))))

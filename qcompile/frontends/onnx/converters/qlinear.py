@@ -1,0 +1,49 @@
+"""ONNX Runtime's QLinear forms of float ops: each is dequantize, the float op, and quantize."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qcompile.frontends.layers.quantization import dequantize, quantize
+from qcompile.frontends.onnx.converters.quantization import encoding, scale_at, zero_point
+from qcompile.frontends.onnx.node import CONVERTERS, Node, converts
+from qcompile.frontends.tensor import Tensor
+
+
+def _named(*ops: str) -> list[str]:
+    return [f"com.microsoft.QLinear{op}" for op in ops]
+
+
+def _through_floats(node: Node, codes: Sequence[int], scale: int, *leading: Tensor) -> Tensor:
+    """`codes` and `scale` are the positions of the quantized inputs and of the output's scale."""
+    reals = [dequantize(node.input(index), *encoding(node, index)) for index in codes]
+    op = node.op.removeprefix("QLinear")
+    # QLinearSoftmax says which opset's Softmax it stands for.
+    opset = node.attribute("opset", node.opset)
+    real = CONVERTERS[op](replace(node, op=op, opset=opset, inputs=[*leading, *reals]))
+    assert isinstance(real, Tensor)
+    return quantize(real, scale_at(node, scale), zero_point(node, scale + 1, node.input(codes[0])))
+
+
+@converts(*_named("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid"))
+def _unary(node: Node) -> Tensor:
+    return _through_floats(node, [0], 3)
+
+
+@converts(*_named("Softmax"))
+def _softmax(node: Node) -> Tensor:
+    return _through_floats(replace(node, attributes={"axis": -1, **node.attributes}), [0], 3)
+
+
+@converts(*_named("Add", "Mul"))
+def _binary(node: Node) -> Tensor:
+    return _through_floats(node, [0, 3], 6)
+
+
+@converts(*_named("Concat"))
+def _concat(node: Node) -> Tensor:
+    return _through_floats(node, range(2, len(node.inputs), 3), 0)
+
+
+@converts(*_named("Where"))
+def _where(node: Node) -> Tensor:
+    return _through_floats(node, [1, 4], 7, node.input(0))

@@ -1,0 +1,104 @@
+"""QuantizeLinear and DequantizeLinear, and the reading of any op's scales and zero points."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from qcompile import ops
+from qcompile.errors import CompileError
+from qcompile.frontends.layers import quantization
+from qcompile.frontends.onnx.node import Node, converts
+from qcompile.frontends.onnx.source import dtype_name
+from qcompile.frontends.tensor import Tensor
+from qcompile.ops.quantization import CODES
+
+# Constants of these types, which only weights have, are held a byte each.
+_NARROW_CODES = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
+
+
+def _scalar_if_single(parameter: Tensor) -> Tensor:
+    return parameter.reshape() if parameter.size == 1 else parameter
+
+
+def scale_at(node: Node, index: int) -> Tensor:
+    return _scalar_if_single(quantization.check_scale(node.input(index)))
+
+
+def zero_point(node: Node, index: int, codes: Tensor) -> Tensor:
+    """Input `index`; if that is omitted, a zero of the type of `codes`."""
+    return _scalar_if_single(node.optional(index) or codes.constant(0))
+
+
+def encoding(node: Node, index: int) -> tuple[Tensor, Tensor]:
+    """The scale and the zero point that follow the codes at input `index`."""
+    codes = node.input(index)
+    scale, zero = scale_at(node, index + 1), zero_point(node, index + 2, codes)
+    codes.note_encoding(scale, zero)
+    return scale, zero
+
+
+def requantize(
+    node: Node,
+    index: int,
+    sums: Tensor,
+    scale: Tensor,
+    arrange: Callable[[Tensor], Tensor] = lambda codes: codes,
+) -> Tensor:
+    """The output, arranged, for sums in steps of `scale`. Its own scale is input `index`."""
+    y_scale, y_zero = scale_at(node, index), zero_point(node, index + 1, node.input())
+    codes = arrange(sums.call(ops.requantize, scale / y_scale, y_zero))
+    codes.note_encoding(y_scale, y_zero)
+    return codes
+
+
+def _broadcasting(node: Node, parameter: Tensor) -> Tensor:
+    """A per-tensor, per-axis or blocked parameter, shaped to broadcast against the data."""
+    if parameter.size == 1:
+        return parameter.reshape()
+    x, block = node.input(), node.attribute("block_size", 0)
+    axis = x.axis(node.attribute("axis", 1))
+    extent = x.shape[axis]
+    expected = (
+        (*x.shape[:axis], math.ceil(extent / block), *x.shape[axis + 1 :]) if block else (extent,)
+    )
+    if parameter.shape != expected:
+        raise CompileError(
+            f"a scale or zero point has shape {list(parameter.shape)}, but axis {axis} of "
+            f"{list(x.shape)} needs {list(expected)}"
+        )
+    if block:
+        return parameter.take(np.arange(extent) // block, axis)
+    return parameter.along(axis, x.rank)
+
+
+def _expect_float32(node: Node, attribute: str) -> None:
+    dtype = dtype_name(node.attribute(attribute, 0) or 1)
+    if dtype != "float32":
+        raise CompileError(f"{attribute} is {dtype}, but must be float32")
+
+
+def _widened(codes: Tensor) -> Tensor:
+    return codes.astype(_NARROW_CODES.get(codes.dtype, codes.dtype))
+
+
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def _quantize_linear(node: Node) -> Tensor:
+    _expect_float32(node, "precision")
+    x, wanted = node.real(), node.attribute("output_dtype", 0)
+    zero = node.optional(2) or x.constant(0, dtype_name(wanted) if wanted else "uint8")
+    zero.expect(*CODES, "int32")
+    return quantization.quantize(x, _broadcasting(node, node.input(1)), _broadcasting(node, zero))
+
+
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def _dequantize_linear(node: Node) -> Tensor:
+    _expect_float32(node, "output_dtype")
+    codes = _widened(node.input()).expect(*CODES, "int32")
+    zero = _broadcasting(node, _widened(zero_point(node, 2, codes)))
+    return quantization.dequantize(codes, _broadcasting(node, node.input(1)), zero)
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize_linear(node: Node) -> tuple[Tensor, Tensor, Tensor]:
+    return quantization.dynamic_quantize(node.input())

@@ -1,0 +1,61 @@
+"""Reductions."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import relax
+
+from qcompile.frontends.layers.normalization import mean
+from qcompile.frontends.onnx.node import Node, converts
+from qcompile.frontends.tensor import Tensor
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    peak = x.expect("float32").reduce("max", axes)
+    peak = (peak.apply("abs") < float("inf")).select(peak, 0)
+    total = (x - peak).apply("exp").reduce("sum", axes, keep).apply("log")
+    return total + peak.reshape(*total.shape)
+
+
+def _extreme(name: str) -> Callable[[Tensor, Sequence[int], bool], Tensor]:
+    def reduction(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+        numbers = x.astype("uint8") if x.dtype == "bool" else x
+        return numbers.reduce(name, axes, keep).astype(x.dtype)
+
+    return reduction
+
+
+def _real_sum(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    return x.expect("float32").reduce("sum", axes, keep)
+
+
+_REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int], bool], Tensor]] = {
+    "ReduceL1": lambda x, *over: x.apply("abs").reduce("sum", *over),
+    "ReduceL2": lambda x, *over: _real_sum(x * x, *over).apply("sqrt"),
+    "ReduceLogSum": lambda x, *over: _real_sum(x, *over).apply("log"),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": _extreme("max"),
+    "ReduceMean": mean,
+    "ReduceMin": _extreme("min"),
+    "ReduceProd": lambda x, *over: x.reduce("prod", *over),
+    "ReduceSum": lambda x, *over: x.reduce("sum", *over),
+    "ReduceSumSquare": lambda x, *over: (x * x).reduce("sum", *over),
+}
+
+
+@converts(*_REDUCTIONS)
+def _reduce(node: Node) -> Tensor:
+    x, axes = node.input(), node.static(1, "axes", [])
+    if not axes and not node.attribute("noop_with_empty_axes", 0):
+        axes = range(x.rank)
+    return _REDUCTIONS[node.op](x, axes, bool(node.attribute("keepdims", 1)))
+
+
+@converts("ArgMax", "ArgMin")
+def _position_of_extreme(node: Node) -> Tensor:
+    x = node.input()
+    axis, keep = x.axis(node.attribute("axis", 0)), bool(node.attribute("keepdims", 1))
+    op = getattr(relax.op, node.op.lower())
+    if not node.attribute("select_last_index", 0):
+        return x.call(op, axis, keep)
+    from_end = x.slice({axis: slice(None, None, -1)}).call(op, axis, keep)
+    return from_end.constant(x.shape[axis] - 1) - from_end

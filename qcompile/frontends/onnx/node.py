@@ -1,0 +1,73 @@
+"""A node as its converter sees it, and the table of converters."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.quantization import known_value
+from qcompile.frontends.tensor import Tensor
+
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Node:
+    op: str
+    opset: int
+    inputs: Sequence[Tensor | None]
+    attributes: Mapping[str, Any]
+    output_count: int
+
+    def optional(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def input(self, index: int = 0) -> Tensor:
+        tensor = self.optional(index)
+        if tensor is None:
+            raise CompileError(f"input {index} is missing")
+        return tensor
+
+    def real(self, index: int = 0) -> Tensor:
+        return self.input(index).expect("float32")
+
+    def all_inputs(self) -> list[Tensor]:
+        return [self.input(index) for index in range(max(len(self.inputs), 1))]
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        value = self.attributes.get(name, default)
+        if value is _REQUIRED:
+            raise CompileError(f"the attribute {name} is missing")
+        return value
+
+    def choice(self, name: str, default: str, allowed: Collection[str]) -> Any:
+        value = self.attribute(name, default)
+        if value not in allowed:
+            raise CompileError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
+        return value
+
+    def static(self, index: int, name: str, default: Any = _REQUIRED) -> Any:
+        """A list that must be known now: input `index`, or in older opsets the attribute `name`."""
+        tensor = self.optional(index)
+        if tensor is None:
+            return self.attribute(name, default)
+        value = known_value(tensor)
+        if value is None:
+            raise CompileError(f"its input {name} depends on run-time values, but must be constant")
+        return np.ravel(value).tolist()
+
+
+# A converter gives a node's output, or yields its outputs in order; it may leave out later ones.
+Converter = Callable[[Node], Tensor | Iterable[Tensor]]
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*ops: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(ops, converter))
+        return converter
+
+    return register

@@ -1,0 +1,164 @@
+"""An ONNX file's graph, indexed by tensor name."""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, inliner, numpy_helper, shape_inference
+
+from qcompile.errors import CompileError
+from qcompile.frontends.options import DeclaredShape
+
+# Before this opset, arithmetic broadcast by other rules.
+_OLDEST_OPSET = 7
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def op_of(node: onnx.NodeProto) -> str:
+    """Such as "Conv" or "com.microsoft.QGemm"."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    """Names a node in a message; many have no name of their own."""
+    if node.name or not node.output:
+        return f"node {node.name!r}"
+    return f"the node that writes {node.output[0]!r}"
+
+
+def reads_of(node: onnx.NodeProto) -> Iterator[str]:
+    """The tensors that a node reads, as inputs or from within its subgraphs."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            graph = attribute.g
+            local = {value.name for value in (*graph.input, *graph.initializer)}
+            local.update(name for inner in graph.node for name in inner.output)
+            used = [name for inner in graph.node for name in reads_of(inner)]
+            used += [output.name for output in graph.output]
+            yield from (name for name in used if name not in local)
+
+
+def dtype_name(code: int) -> str:
+    if code == onnx.TensorProto.STRING:
+        return "string"
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(code).name
+    except KeyError:
+        raise CompileError(f"{code} is not the number of an ONNX element type") from None
+
+
+def array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise CompileError(f"the data of {tensor.name!r} is damaged: {first_line(error)}") from None
+
+
+class SourceGraph:
+    """A model's main graph, or a subgraph of it."""
+
+    def __init__(self, model: onnx.ModelProto, graph: onnx.GraphProto) -> None:
+        self.model = model
+        self.opsets = {
+            "" if opset.domain == "ai.onnx" else opset.domain: opset.version
+            for opset in model.opset_import
+        }
+        self.nodes = list(graph.node)
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.inputs = [value.name for value in graph.input if value.name not in self.initializers]
+        self.outputs = [value.name for value in graph.output]
+        self.producers = {name: node for node in self.nodes for name in node.output if name}
+
+    def nodes_for(
+        self,
+        wanted: Sequence[str],
+        known: Container[str],
+        reads: Callable[[onnx.NodeProto], Iterable[str]] = reads_of,
+    ) -> list[onnx.NodeProto]:
+        """The nodes that lead from the `known` tensors to the `wanted` ones, each after its inputs.
+
+        That is the file's order, as far as the file is sorted.
+        """
+        needed, pending = set(), list(wanted)
+        while pending:
+            name = pending.pop()
+            node = self.producers.get(name)
+            if name not in known and node is not None and id(node) not in needed:
+                needed.add(id(node))
+                pending.extend(reads(node))
+        return [node for node in self._sorted_nodes if id(node) in needed]
+
+    def declared_type(self, name: str) -> tuple[DeclaredShape, str | None]:
+        """What the file says of a tensor's shape and dtype, or what ONNX infers from it."""
+        values = self.model.graph.input if name in self.inputs else self._inferred_values
+        tensor = next((v.type.tensor_type for v in values if v.name == name), None)
+        if tensor is None or not tensor.elem_type:
+            return None, None
+        shape = tuple(
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
+            for d in tensor.shape.dim
+        )
+        return shape if tensor.HasField("shape") else None, dtype_name(tensor.elem_type)
+
+    @cached_property
+    def _inferred_values(self) -> list[onnx.ValueInfoProto]:
+        try:
+            graph = shape_inference.infer_shapes(self.model, data_prop=True).graph
+        except (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            graph = self.model.graph
+        return [*graph.value_info, *graph.output]
+
+    @cached_property
+    def _sorted_nodes(self) -> list[onnx.NodeProto]:
+        done: dict[int, onnx.NodeProto] = {}
+        entered = set()
+        stack = self.nodes[::-1]
+        while stack:
+            node = stack[-1]
+            sources = (self.producers.get(name) for name in reads_of(node))
+            waiting = [n for n in sources if n is not None and id(n) not in done]
+            if not waiting:
+                done.setdefault(id(node), stack.pop())
+            elif id(node) in entered:
+                raise CompileError(f"the graph has a cycle through {label_of(node)}")
+            else:
+                entered.add(id(node))
+                stack += waiting
+        return list(done.values())
+
+
+def parse(content: bytes, file: Path) -> SourceGraph | None:
+    """The graph in `content`, which came from `file`; None if it is not an ONNX model."""
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        return None
+    if not model.graph.output or not model.opset_import:
+        return None
+    try:
+        external_data_helper.load_external_data_for_model(model, str(file.parent))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise CompileError(
+            f"cannot read the external data of {file}: {first_line(error)}"
+        ) from None
+    if model.functions:
+        try:
+            model = inliner.inline_local_functions(model)
+        except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
+            raise CompileError(
+                f"cannot inline the functions of {file}: {first_line(error)}"
+            ) from None
+    graph = SourceGraph(model, model.graph)
+    newest = onnx.defs.onnx_opset_version()
+    opset = graph.opsets.setdefault("", newest)
+    if not _OLDEST_OPSET <= opset <= newest:
+        cure = "upgrade the onnx package" if opset > newest else "use onnx.version_converter"
+        raise CompileError(f"{file} has opset {opset}, not {_OLDEST_OPSET} to {newest}; {cure}")
+    return graph
