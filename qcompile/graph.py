@@ -175,7 +175,7 @@ class GraphBuilder:
         return relax.Function(self.params, body, returned.ty, attrs=attrs)
 
     def module(self, outputs: Mapping[str, relax.Expr], ports: Sequence[Port] = ()) -> tvm.IRModule:
-        """A whole model. `ports` gives the quantization of those inputs and outputs that have one."""
+        """A whole model. `ports` gives the quantization of the inputs and outputs with one."""
         known = {port.name: port for port in ports}
         signature = Signature(
             tuple(known.get(param.name, Port(param.name)) for param in self.params),

@@ -1,4 +1,4 @@
-"""Relax's elementwise ops, on float32, integers and booleans, with a defined result for any input."""
+"""Relax's elementwise ops, on float32, integers and booleans, each defined for any input."""
 
 import math
 import operator

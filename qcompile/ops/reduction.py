@@ -48,7 +48,7 @@ def _over_axes(
     total: Callable[[list[ir.Expr], list[ir.Expr], list[tirx.IterVar]], ir.Expr],
     extra: tuple[int, ...] = (),
 ) -> te.Tensor:
-    """A reduction whose `total` gets the input's index, any `extra` indices and the reduced axes."""
+    """A reduction whose `total` gets the input's index, `extra` indices and the reduced axes."""
     reduced = {axis: te.reduce_axis((0, shape[axis]), f"k{axis}") for axis in axes}
     kept = [axis for axis in range(len(shape)) if keepdims or axis not in reduced]
 

@@ -49,7 +49,7 @@ class Window:
         tap: tuple[ir.Expr | int, ir.Expr | int],
         outside: ir.Expr,
     ) -> ir.Expr:
-        """What `tap` sees from the output at (n, row, column, channel); in the padding, `outside`."""
+        """What `tap` sees from the output at (n, row, column, channel); `outside` in padding."""
         n, *position, channel = output
         at, inside = [], []
         for axis, extent in enumerate(extents(image)[1:3]):
