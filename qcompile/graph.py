@@ -172,7 +172,7 @@ class GraphBuilder:
                 needed.update(operands_of(value))
                 bindings.append(relax.VarBinding(var, value))
         body = relax.SeqExpr([relax.DataflowBlock(bindings[::-1])], bindings[0].var)
-        return relax.Function(self.params, body, returned.ty, attrs=attrs)
+        return relax.Function(self.params, self._types.normalize(body), returned.ty, attrs=attrs)
 
     def module(self, outputs: Mapping[str, relax.Expr], ports: Sequence[Port] = ()) -> tvm.IRModule:
         """A whole model. `ports` gives the quantization of the inputs and outputs with one."""
