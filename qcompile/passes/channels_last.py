@@ -1,0 +1,191 @@
+"""Moves permutations towards the results until they meet and cancel.
+
+    op(permute(x), y) == permute(op'(x, unpermute(y)))    op' is op with its axes renumbered
+    reshape(permute(x)) == permute'(reshape'(x))          where merged axes are neighbours in x too
+    op(reshape(x), y) == reshape(op(x, unreshape(y)))     for elementwise ops
+
+Convolutions and pools arrive wrapped in permutations, so this leaves what lies between them
+channels-last, with each one's elementwise tail right behind it. A permutation of run-time data is
+only added where the result is wanted in that order further on.
+
+Bit-exact, except that a float sum or product over permuted axes adds in the new order.
+"""
+
+import math
+
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import attributes_of, op_name, operands_of, shape_of, with_operands
+from qcompile.ops.movement import RESHAPE, slices_of
+from qcompile.passes import axes
+from qcompile.passes.axes import PERMUTE, Order, inverse, permuted
+from qcompile.passes.rewrite import Rewriter, calls_of, function_pass, rebuilt, rewrite, size_of
+
+_REDUCTIONS = tuple(f"relax.{name}" for name in ("sum", "prod", "max", "min", "argmax", "argmin"))
+_ALONG_AXES = (axes.SLICE, axes.PAD, axes.TAKE, axes.BROADCAST, ops.RESAMPLE, *_REDUCTIONS)
+
+# How many stacked reshapes and permutations one op passes; the bound keeps the time linear.
+_LAYERS = 4
+
+
+def channels_last() -> tvm.transform.Pass:
+    return function_pass("ChannelsLast", _sink_all)
+
+
+def _sink_all(function: relax.Function) -> relax.Function:
+    wanted = _wanted_orders(function)
+
+    def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+        if graph.is_constant(graph.var):
+            return None
+        return _sink(graph, call, wanted.get(graph.var), _LAYERS)
+
+    return rewrite(function, rule)
+
+
+def _laid_out_operands(call: relax.Call) -> list[relax.Expr]:
+    """The operands that can change their layout along with the result; none if the op fixes it."""
+    name, operands = op_name(call), operands_of(call)
+    definition = ops.DEFINITIONS[name]
+    if definition.element or name == axes.CONCAT:
+        return operands[: len(operands) - definition.whole]
+    return operands[:1] if name in _ALONG_AXES else []
+
+
+def _wanted_orders(function: relax.Function) -> dict[relax.Expr, Order]:
+    """The order into which each tensor, or something computed from it, is later permuted."""
+    wanted: dict[relax.Expr, Order] = {}
+    for var, call in reversed(calls_of(function).items()):
+        name, order = op_name(call), wanted.get(var)
+        if name == PERMUTE:
+            own = axes.order_of(call)
+            wanted[call.args[0]] = permuted(own, order) if order else own
+        elif order and name == RESHAPE:
+            x = call.args[0]
+            if across := axes.order_across_reshape(shape_of(call), shape_of(x), order):
+                wanted.setdefault(x, across)
+        elif order:
+            for x in _laid_out_operands(call):
+                if len(shape_of(x)) == len(order):
+                    wanted.setdefault(x, order)
+    return wanted
+
+
+def _sink(
+    graph: Rewriter, call: relax.Call, wanted: Order | None, layers: int
+) -> relax.Expr | None:
+    name = op_name(call)
+    if name == PERMUTE:
+        return axes.permute(graph, call.args[0], axes.order_of(call))
+    if name == RESHAPE:
+        return _reshape(graph, call, wanted)
+    if not (operands := _laid_out_operands(call)) or not layers:
+        return None
+    if order := _pending_order(graph, call, operands, wanted):
+        inner, after = _unpermuted(graph, call, operands, order)
+        return axes.permute(graph, _emit_sunk(graph, inner, layers), after)
+    inner = _unreshaped(graph, call, operands) if ops.DEFINITIONS[name].element else None
+    if inner is None:
+        return None
+    return axes.reshape(graph, _emit_sunk(graph, inner, layers), shape_of(call))
+
+
+def _emit_sunk(graph: Rewriter, expr: relax.Expr, layers: int) -> relax.Expr:
+    tensor = graph.emit(expr)
+    if tensor is expr or graph.is_constant(tensor):
+        return tensor
+    sunk = _sink(graph, graph.producer(tensor), None, layers - 1)
+    return tensor if sunk is None else sunk
+
+
+def _reshape(graph: Rewriter, call: relax.Call, wanted: Order | None) -> relax.Expr:
+    x, target = call.args[0], shape_of(call)
+    if earlier := graph.match(x, RESHAPE):
+        x = earlier[0]
+    if graph.match(x, PERMUTE):
+        source, back = shape_of(x), inverse(axes.order_of(graph.producer(x)))
+        order = axes.order_across_reshape(source, target, back)
+        if order is None and wanted:
+            # As in a channel shuffle: part of the permutation stays, the rest moves on to cancel.
+            order, back = wanted, axes.order_across_reshape(target, source, wanted) or ()
+        if order and back:
+            moved = axes.reshape(graph, axes.permute(graph, x, back), permuted(target, order))
+            return axes.permute(graph, moved, inverse(order))
+    return axes.reshape(graph, x, target)
+
+
+def _pending_order(
+    graph: Rewriter, call: relax.Call, operands: list[relax.Expr], wanted: Order | None
+) -> Order | None:
+    """The permutation to move from before `call` to behind it, if that pays."""
+    shapes = [shape_of(x) for x in operands]
+    rank = max(map(len, shapes))
+    if op_name(call) == axes.BROADCAST and rank != len(shape_of(call)):
+        return None
+    variable = [x for x in operands if not graph.is_constant(x)]
+    sources = [x for x in variable if len(shape_of(x)) == rank and graph.match(x, PERMUTE)]
+    if not sources:
+        # A pad goes next to the window that reads it, which can then absorb it.
+        worthwhile = wanted and op_name(call) == axes.PAD
+        return inverse(wanted) if wanted and worthwhile else None
+    order = axes.order_of(graph.producer(max(sources, key=size_of)))
+    free = all(
+        x in sources or not axes.moves_data(axes.aligned_shape(x, rank), inverse(order))
+        for x in variable
+    )
+    if free:
+        return order
+    if wanted is None or len(wanted) != rank:
+        return None
+    cancels = not axes.moves_data(permuted(shape_of(call), inverse(order)), permuted(order, wanted))
+    return order if cancels else None
+
+
+def _unpermuted(
+    graph: Rewriter, call: relax.Call, operands: list[relax.Expr], order: Order
+) -> tuple[relax.Expr, Order]:
+    """`call` in the layout before `order`, and the order that brings its result back."""
+    name, back = op_name(call), inverse(order)
+    moved = [axes.permute_operand(graph, x, back) for x in operands]
+    others = operands_of(call)[len(operands) :]
+    if ops.DEFINITIONS[name].element:
+        return with_operands(call, moved + others), order
+    if name == axes.BROADCAST:
+        return relax.op.broadcast_to(moved[0], permuted(shape_of(call), back)), order
+    if name == axes.SLICE:
+        return axes.sliced(moved[0], [slices_of(call)[axis] for axis in back]), order
+    if name == axes.PAD:
+        widths = [width for axis in back for width in axes.margins_of(call)[axis]]
+        return rebuilt(call, moved[0], pad_width=widths), order
+    along = [order[axis] for axis in axes.axes_of(call)]
+    if name == axes.CONCAT:
+        return rebuilt(call, relax.Tuple(moved), axis=along[0]), order
+    attributes = attributes_of(call)
+    several = name in _REDUCTIONS and "arg" not in name
+    inner = rebuilt(call, *moved, *others, axis=sorted(along) if several else along[0])
+    if name == axes.TAKE:
+        return inner, _with_axes_replaced(order, along, len(shape_of(others[0])))
+    return inner, _with_axes_replaced(order, along, int(attributes.get("keepdims", True)))
+
+
+def _with_axes_replaced(order: Order, replaced: list[int], count: int) -> Order:
+    """`order` for a tensor that has `count` axes in the place of each of `replaced`."""
+    parts = [(axis, k) for axis in order for k in range(count if axis in replaced else 1)]
+    return tuple(sorted(parts).index(part) for part in parts)
+
+
+def _unreshaped(graph: Rewriter, call: relax.Call, operands: list[relax.Expr]) -> relax.Expr | None:
+    """An elementwise call in the shape that its main operand was computed in."""
+    shape = shape_of(call)
+    variable = [x for x in operands if not graph.is_constant(x)]
+    if not variable or any(size_of(x) not in (1, math.prod(shape)) for x in variable):
+        return None
+    inner = graph.match(max(variable, key=lambda x: (size_of(x), graph.depth(x))), RESHAPE)
+    if not inner or size_of(inner[0]) != math.prod(shape):
+        return None
+    moved = [axes.reshape_operand(graph, x, shape, shape_of(inner[0])) for x in operands]
+    if any(x is None for x in moved):
+        return None
+    return with_operands(call, moved + operands_of(call)[len(operands) :])

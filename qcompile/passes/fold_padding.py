@@ -1,0 +1,52 @@
+"""Folds a pad into the convolution or pool that reads it.
+
+    window(pad(x, c), padding) == window(x, padding + the pad's margins)
+
+where only rows and columns are padded, and c is what the op sees in its own padding: the zero point
+for a sum, the lowest code for a maximum. Bit-exact.
+"""
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import attributes_of, dtype_of, op_name, shape_of
+from qcompile.ops.movement import RESHAPE
+from qcompile.passes import axes
+from qcompile.passes.rewrite import Rewriter, rebuilt, rule_pass, scalar_of
+
+
+def fold_padding() -> tvm.transform.Pass:
+    return rule_pass("FoldPadding", _rule)
+
+
+def _neutral_value(call: relax.Call) -> np.ndarray | float | None:
+    name = op_name(call)
+    if name == ops.MAX_POOL:
+        return -np.inf if dtype_of(call) == "float32" else np.iinfo(dtype_of(call)).min
+    if name == ops.FLOAT_CONV2D:
+        return 0.0
+    return scalar_of(call.args[2 if name == ops.CONV2D else 1])
+
+
+def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+    if op_name(call) not in (ops.CONV2D, ops.FLOAT_CONV2D, ops.SUM_POOL, ops.MAX_POOL):
+        return None
+    image, *others = call.args
+    # A one-dimensional signal is padded before it is reshaped to an image.
+    reshape = graph.match(image, RESHAPE)
+    pad = graph.producer(reshape[0] if reshape else image)
+    if op_name(pad) != axes.PAD or attributes_of(pad)["pad_value"] != _neutral_value(call):
+        return None
+    shape, padded = shape_of(image), shape_of(pad)
+    places = dict(zip(axes.long_axes(shape), axes.long_axes(padded)))
+    if [shape[axis] for axis in places] != [extent for extent in padded if extent != 1]:
+        return None
+    margins = [axes.margins_of(pad)[places[a]] if a in places else (0, 0) for a in range(4)]
+    batch, (top, bottom), (left, right), channels = margins
+    if any(batch + channels):
+        return None
+    x = axes.reshape(graph, pad.args[0], tuple(n - sum(m) for n, m in zip(shape, margins)))
+    padding = zip(attributes_of(call)["padding"], (top, left, bottom, right))
+    return rebuilt(call, x, *others, padding=tuple(map(sum, padding)))

@@ -1,0 +1,139 @@
+"""Quantizes before moving or clamping, next to the op that computes the values.
+
+    quantize(select(x), s, z) == select(quantize(x, s, z))
+
+for the ops of `selection` and literal per-tensor parameters, where nothing else reads the selected
+floats. So Relu and Clip become a maximum and a minimum of codes. Comparing needs a positive scale,
+and values that cannot be NaN. Bit-exact.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import dtype_of, op_name, operands_of, value_of
+from qcompile.passes import axes, selection
+from qcompile.passes.evaluation import quantized
+from qcompile.passes.rewrite import (
+    Rewriter,
+    calls_of,
+    function_pass,
+    readers_of,
+    rewrite,
+    scalar_of,
+    size_of,
+)
+
+# From finite values these make no NaN, short of overflowing float32.
+_KEEPING_FINITE = (
+    *selection.BY_POSITION,
+    *selection.BY_COMPARING,
+    *(f"relax.{name}" for name in ("add", "subtract", "multiply", "negative", "where", "sum")),
+    ops.DEQUANTIZE,
+    ops.FLOAT_CONV2D,
+    ops.FLOAT_MATMUL,
+    ops.SUM_POOL,
+    ops.RESAMPLE,
+)
+
+
+@dataclass(frozen=True)
+class _Quantization:
+    scale: float
+    zero: int
+    dtype: str
+    call: relax.Call = field(compare=False)
+
+
+def hoist_quantize() -> tvm.transform.Pass:
+    return function_pass("HoistQuantize", _hoist)
+
+
+def _quantization_of(call: relax.Call | None) -> _Quantization | None:
+    if call is None or op_name(call) != ops.QUANTIZE:
+        return None
+    scale, zero = scalar_of(call.args[1]), scalar_of(call.args[2])
+    if scale is None or zero is None:
+        return None
+    return _Quantization(float(scale), int(zero), zero.dtype.name, call)
+
+
+def _finite_tensors(calls: dict[relax.Var, relax.Call]) -> set[relax.Var]:
+    finite = set()
+
+    def is_finite(x: relax.Expr) -> bool:
+        if x in finite or dtype_of(x) != "float32":
+            return True
+        value = value_of(x)
+        return value is not None and bool(np.isfinite(value).all())
+
+    for var, call in calls.items():
+        name, operands = op_name(call), operands_of(call)
+        if name in selection.CLAMPS and (clamp := selection.clamp_operands(call)):
+            # An infinite bound is how an open end is written.
+            safe = is_finite(clamp[0]) and not np.isnan(value_of(clamp[1]))
+        else:
+            safe = name in _KEEPING_FINITE and all(map(is_finite, operands))
+        if safe and (name != axes.PAD or not np.isnan(selection.fill_of(call))):
+            finite.add(var)
+    return finite
+
+
+def _plan(function: relax.Function) -> dict[relax.Var, _Quantization]:
+    """The selections that will work on codes, found from the results backwards."""
+    calls, readers = calls_of(function), readers_of(function)
+    finite = _finite_tensors(calls)
+    plan: dict[relax.Var, _Quantization] = {}
+    for var, call in reversed(calls.items()):
+        name = op_name(call)
+        if name not in selection.BY_POSITION + selection.BY_COMPARING:
+            continue
+        demands = {
+            plan.get(reader) or _quantization_of(calls.get(reader)) for reader in readers[var]
+        }
+        if len(demands) != 1 or not (demand := demands.pop()):
+            continue
+        if name in selection.BY_COMPARING and not (
+            var in finite and selection.keeps_order(demand.call.args[1])
+        ):
+            continue
+        if name in selection.CLAMPS and not selection.clamp_operands(call):
+            continue
+        # Quantizing more than is selected only pays if it replaces the floats altogether.
+        larger = [x for x in selection.candidates_of(call) if size_of(x) > size_of(call)]
+        if all(len(readers[x]) == 1 and x not in function.params for x in larger):
+            plan[var] = demand
+    return plan
+
+
+def _hoist(function: relax.Function) -> relax.Function:
+    plan = _plan(function)
+    codes: dict[relax.Expr, relax.Expr] = {}
+
+    def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+        if op_name(call) == ops.QUANTIZE:
+            return codes.get(call.args[0])
+        if demand := plan.get(graph.var):
+            scale, zero = (axes.as_scalar(graph, p) for p in list(demand.call.args)[1:])
+            candidates = [
+                codes[x] if x in codes else graph.emit(ops.quantize(x, scale, zero))
+                for x in selection.candidates_of(call)
+            ]
+            codes[graph.var] = graph.emit(_select_codes(call, candidates, demand))
+        return None
+
+    return rewrite(function, rule)
+
+
+def _select_codes(
+    call: relax.Call, candidates: list[relax.Expr], demand: _Quantization
+) -> relax.Expr:
+    if op_name(call) != axes.PAD:
+        return selection.selecting_from(call, candidates)
+    scale, zero = np.array(demand.scale, np.float32), np.array(demand.zero, demand.dtype)
+    return selection.padded_with(
+        call, candidates[0], quantized(selection.fill_of(call), scale, zero)
+    )

@@ -1,0 +1,49 @@
+"""Removes ops that do nothing, and merges neighbouring reshapes and neighbouring permutations.
+
+    astype(x, its own type) == x, and likewise a slice, pad, concat or broadcast that keeps all of x
+    maximum(codes, c) == codes    where c is the type's lowest value; likewise minimum
+    permute(x) == reshape(x)      where only axes of size 1 move
+
+Bit-exact.
+"""
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile.graph import dtype_of, op_name, operands_of, shape_of
+from qcompile.ops.movement import RESHAPE, slices_of
+from qcompile.passes import axes
+from qcompile.passes.rewrite import Rewriter, rule_pass, scalar_of
+from qcompile.passes.selection import CLAMPS, MAXIMUM, clamp_operands
+
+
+def remove_identities() -> tvm.transform.Pass:
+    return rule_pass("RemoveIdentities", _rule)
+
+
+def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+    name, x = op_name(call), operands_of(call)[0]
+    if name == RESHAPE and (graph.match(x, RESHAPE) or shape_of(x) == shape_of(call)):
+        return axes.reshape(graph, x, shape_of(call))
+    if name == axes.PERMUTE:
+        order = axes.order_of(call)
+        if graph.match(x, axes.PERMUTE) or not axes.moves_data(shape_of(x), order):
+            return axes.permute(graph, x, order)
+    if name == "relax.astype" and dtype_of(x) == dtype_of(call):
+        return x
+    if name in (axes.PAD, axes.CONCAT, axes.BROADCAST) and shape_of(x) == shape_of(call):
+        return x
+    if name == axes.SLICE and slices_of(call) == tuple(map(range, shape_of(x))):
+        return x
+    return _without_idle_clamp(call) if name in CLAMPS else None
+
+
+def _without_idle_clamp(call: relax.Call) -> relax.Expr | None:
+    if "int" not in dtype_of(call) or not (operands := clamp_operands(call)):
+        return None
+    x, bound = operands
+    limits = np.iinfo(dtype_of(call))
+    return (
+        x if scalar_of(bound) == (limits.min if op_name(call) == MAXIMUM else limits.max) else None
+    )

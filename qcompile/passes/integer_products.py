@@ -1,0 +1,79 @@
+"""Runs a convolution or matmul of dequantized bytes on the bytes.
+
+    product(dequantize(x, sx, zx), dequantize(w, sw, zw))
+        == dequantize(product(x, w, zx, zw), sx * sw, 0)
+
+where no parameter varies along a summed axis and the sums fit int32. Not bit-exact but closer: the
+sum is exact, where the float one rounds at each term.
+"""
+
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import attributes_of, constant, dtype_of, op_name, shape_of
+from qcompile.ops.quantization import BYTES, CODES
+from qcompile.passes import axes
+from qcompile.passes.rewrite import Refusal, Rewriter, rule_pass
+from qcompile.passes.sums import product_fits_int32
+
+NAME = "IntegerProducts"
+
+
+def integer_products(refusals: list[Refusal]) -> tvm.transform.Pass:
+    """Adds to `refusals` one entry for each convolution or matmul that stays in float."""
+
+    def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+        if op_name(call) not in (ops.FLOAT_CONV2D, ops.FLOAT_MATMUL):
+            return None
+        reason = _obstacle(graph, call)
+        if reason is None:
+            sums, scale = _integer_form(graph, call)
+            if product_fits_int32(sums):
+                return ops.dequantize(sums, scale, constant(0, "int32"))
+            reason = "it sums so many products that int32 could overflow"
+        refusals.append(Refusal(graph.name, NAME, reason))
+        return None
+
+    return rule_pass(NAME, rule)
+
+
+def _obstacle(graph: Rewriter, call: relax.Call) -> str | None:
+    x, w = call.args
+    if op_name(call) == ops.FLOAT_CONV2D:
+        subjects, summed = ("its input is", "its weights are"), ((0, 1, 2, 3), (1, 2, 3))
+    else:
+        subjects, summed = ("its input is", "its weights are"), ((-1,), (-2,))
+        if not graph.is_constant(w):
+            left = "its weights are" if graph.is_constant(x) else "its first input is"
+            subjects = left, "its second input is"
+    faults = [_fault(graph, operand, along) for operand, along in zip((x, w), summed)]
+    if op_name(call) == ops.FLOAT_CONV2D and faults[0] == _ALONG_SUM:
+        faults[0] = "not quantized per tensor"
+    return " and ".join(f"{s} {fault}" for s, fault in zip(subjects, faults) if fault) or None
+
+
+_ALONG_SUM = "quantized along the summed axis"
+
+
+def _fault(graph: Rewriter, operand: relax.Expr, summed: tuple[int, ...]) -> str | None:
+    source = graph.match(operand, ops.DEQUANTIZE)
+    if not source or dtype_of(source[0]) not in CODES:
+        return "not quantized"
+    codes, *parameters = source
+    if dtype_of(codes) not in BYTES:
+        return "quantized to 16 bits, not 8"
+    shapes = [axes.aligned_shape(parameter, len(shape_of(codes))) for parameter in parameters]
+    return _ALONG_SUM if any(shape[axis] != 1 for shape in shapes for axis in summed) else None
+
+
+def _integer_form(graph: Rewriter, call: relax.Call) -> tuple[relax.Call, relax.Expr]:
+    """The sums and their scale."""
+    (x, x_scale, x_zero), (w, w_scale, w_zero) = (graph.producer(a).args for a in call.args)
+    if op_name(call) == ops.FLOAT_MATMUL:
+        return ops.matmul(x, w, x_zero, w_zero), relax.op.multiply(x_scale, w_scale)
+    attributes = attributes_of(call)
+    geometry = {key: attributes[key] for key in ("strides", "padding", "dilation", "groups")}
+    # Output channels are the first axis of the weights, and the last of the result.
+    w_scale = axes.permute_operand(graph, w_scale, (1, 2, 3, 0))
+    return ops.conv2d(x, w, x_zero, w_zero, **geometry), relax.op.multiply(x_scale, w_scale)

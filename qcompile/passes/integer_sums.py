@@ -1,0 +1,50 @@
+"""Adds up codes rather than the floats that they stand for, as averages do.
+
+    sum(dequantize(q, s, z)) == dequantize(sum(q - z), s, 0)
+
+for a sum pool or a sum over axes, with per-tensor parameters and sums that fit int32. Not bit-exact
+but closer: the sum is exact, where the float one rounds at each term.
+"""
+
+import math
+
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import attributes_of, constant, dtype_of, op_name, shape_of
+from qcompile.ops.quantization import BYTES
+from qcompile.passes import axes
+from qcompile.passes.rewrite import Rewriter, rebuilt, rule_pass, scalar_of, size_of
+from qcompile.passes.sums import INT32_MAX, spread
+
+
+def integer_sums() -> tvm.transform.Pass:
+    return rule_pass("IntegerSums", _rule)
+
+
+def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+    name = op_name(call)
+    if name not in (ops.SUM_POOL, "relax.sum"):
+        return None
+    if not (source := graph.match(call.args[0], ops.DEQUANTIZE)):
+        return None
+    codes, scale, zero = source
+    if dtype_of(codes) not in BYTES or size_of(scale) != 1 or size_of(zero) != 1:
+        return None
+    pooled = name == ops.SUM_POOL
+    terms = math.prod(attributes_of(call)["size"]) if pooled else size_of(codes) // size_of(call)
+    if terms * spread(zero) > INT32_MAX or (pooled and scalar_of(call.args[1]) != 0):
+        return None
+    scale, zero = axes.as_scalar(graph, scale), axes.as_scalar(graph, zero)
+    sums = rebuilt(call, codes, zero) if pooled else _sum(graph, call, codes, zero)
+    return ops.dequantize(sums, scale, constant(0, "int32"))
+
+
+def _sum(graph: Rewriter, call: relax.Call, codes: relax.Expr, zero: relax.Expr) -> relax.Expr:
+    shape = shape_of(codes)
+    if len(shape) == 4 and axes.axes_of(call) == [1, 2]:
+        pooled = graph.emit(ops.sum_pool(codes, zero, size=(shape[1], shape[2])))
+        return axes.reshape(graph, pooled, shape_of(call))
+    centered = relax.op.subtract(relax.op.astype(codes, "int32"), relax.op.astype(zero, "int32"))
+    return rebuilt(call, centered)

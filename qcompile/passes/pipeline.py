@@ -1,0 +1,55 @@
+"""The target-independent passes, in order."""
+
+import tvm
+
+from qcompile.passes.bias import fold_bias
+from qcompile.passes.channels_last import channels_last
+from qcompile.passes.common_subexpressions import merge_common_subexpressions
+from qcompile.passes.compact_parameters import compact_parameters
+from qcompile.passes.flatten import permute_flattened_weights
+from qcompile.passes.fold_constants import fold_constants
+from qcompile.passes.fold_padding import fold_padding
+from qcompile.passes.hoist_quantize import hoist_quantize
+from qcompile.passes.identities import remove_identities
+from qcompile.passes.integer_products import integer_products
+from qcompile.passes.integer_sums import integer_sums
+from qcompile.passes.requantization import requantize_sums
+from qcompile.passes.rewrite import Refusal
+from qcompile.passes.round_trips import remove_round_trips
+from qcompile.passes.sink_dequantize import sink_dequantize
+from qcompile.passes.tables import tabulate
+
+
+def optimize(module: tvm.IRModule, refusals: list[Refusal]) -> tvm.IRModule:
+    """Turns an imported graph into a channels-last one in integers.
+
+    Adds to `refusals` one entry for each convolution or matmul that is left in float.
+    """
+    passes = [
+        # One spelling for each thing.
+        remove_identities(),
+        merge_common_subexpressions(),
+        fold_constants(),
+        compact_parameters(),
+        # Transposes cancel, and what only moves data does so on codes.
+        channels_last(),
+        merge_common_subexpressions(),
+        sink_dequantize(),
+        hoist_quantize(),
+        remove_round_trips(),
+        remove_identities(),
+        fold_constants(),
+        # Arithmetic goes to integers.
+        integer_products([]),
+        integer_sums(),
+        fold_bias(),
+        requantize_sums(),
+        fold_padding(),
+        permute_flattened_weights(),
+        merge_common_subexpressions(),
+        fold_constants(),
+        tabulate(),
+        # Reasons are taken last, so that they are those of the layers that remain.
+        integer_products(refusals),
+    ]
+    return tvm.transform.Sequential(passes, name="Optimize")(module)

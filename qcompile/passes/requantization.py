@@ -1,0 +1,42 @@
+"""Takes sums to codes with one multiplication.
+
+    quantize(dequantize(sums, s, 0), sy, zy)     ~= requantize(sums, s / sy, zy)
+    quantize(dequantize(sums, s, 0) / n, sy, zy) ~= requantize(sums, s / (sy * n), zy)
+
+Not bit-exact: a value within float32's precision of a tie may round the other way. These are the
+multipliers of ONNX Runtime's integer layers and of its global average, in its order of operations.
+"""
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import dtype_of, op_name, shape_of, value_of
+from qcompile.ops.quantization import SUMS
+from qcompile.passes.rewrite import Rewriter, rule_pass, scalar_of
+
+
+def requantize_sums() -> tvm.transform.Pass:
+    return rule_pass("RequantizeSums", _rule)
+
+
+def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+    if op_name(call) != ops.QUANTIZE:
+        return None
+    real, step, zero = call.args
+    average = graph.match(real, "relax.divide")
+    if average and value_of(average[1]) is not None:
+        real, step = average[0], relax.op.multiply(step, average[1])
+    source = graph.match(real, ops.DEQUANTIZE)
+    if not source or shape_of(real) != shape_of(call):
+        return None
+    sums, scale, offset = source
+    if dtype_of(sums) not in SUMS or scalar_of(offset) != 0:
+        return None
+    multiplier = graph.emit(relax.op.divide(scale, step))
+    known = value_of(multiplier)
+    # An infinite multiplier would turn a sum of 0 into NaN.
+    if known is not None and not np.isfinite(known).all():
+        return None
+    return ops.requantize(sums, multiplier, zero)

@@ -1,0 +1,108 @@
+"""Replaces costly elementwise work on one 8-bit tensor by a table.
+
+    f(codes) == lookup(codes, f(all 256 codes))
+
+where f is any web of elementwise ops whose other operands are constant scalars. The table is left
+as ops on a constant, so the same kernels compute it, at load. Bit-exact.
+"""
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import constant, dtype_of, op_name, operands_of, shape_of, with_operands
+from qcompile.ops.quantization import BYTES
+from qcompile.passes import axes
+from qcompile.passes.rewrite import (
+    Rewriter,
+    calls_of,
+    function_pass,
+    readers_of,
+    rewrite,
+    size_of,
+)
+
+_TRANSCENDENTAL = tuple(
+    f"relax.{name}" for name in ("exp", "log", "sigmoid", "tanh", "erf", "power")
+)
+
+# Up to this many simple ops are quicker in vectors than a lookup, which goes element by element.
+_CHEAP_OPS = 8
+
+
+def tabulate() -> tvm.transform.Pass:
+    return function_pass("Tabulate", _tabulate)
+
+
+def _roots(function: relax.Function) -> dict[relax.Var, relax.Expr]:
+    """For each variable that is an elementwise function of one 8-bit tensor, the earliest such."""
+    varying = set(function.params)
+    roots: dict[relax.Var, relax.Expr] = {}
+    for var, call in calls_of(function).items():
+        operands = operands_of(call)
+        inputs = [x for x in operands if x in varying]
+        if not inputs:
+            continue
+        varying.add(var)
+        root = roots.get(inputs[0], inputs[0])
+        if (
+            ops.DEFINITIONS[op_name(call)].element
+            and dtype_of(root) in BYTES
+            and size_of(root) > 1
+            and shape_of(root) == shape_of(var)
+            and all(roots.get(x, x) == root if x in varying else size_of(x) == 1 for x in operands)
+        ):
+            roots[var] = root
+    return roots
+
+
+def _ends(function: relax.Function, roots: dict[relax.Var, relax.Expr]) -> set[relax.Var]:
+    """The variables that something outside their web needs, or the bytes just before them."""
+    calls, readers = calls_of(function), readers_of(function)
+    ends, outside = set(), set()
+    for var in reversed(roots):
+        if all(reader in roots and reader not in outside for reader in readers[var]):
+            continue
+        call = calls[var]
+        widens = op_name(call) == ops.DEQUANTIZE and dtype_of(call.args[0]) in BYTES
+        (outside if widens or dtype_of(var) == "bool" else ends).add(var)
+    return ends
+
+
+def _costly_ends(function: relax.Function, roots: dict[relax.Var, relax.Expr]) -> set[relax.Var]:
+    calls, ends = calls_of(function), _ends(function, roots)
+    # The ops since the last table, for the variables that are still cheap.
+    steps: dict[relax.Var, set[relax.Var]] = {}
+    costly = set()
+    for var in roots:
+        earlier = [x for x in operands_of(calls[var]) if x in roots]
+        if op_name(calls[var]) not in _TRANSCENDENTAL and all(x in steps for x in earlier):
+            own = {var}.union(*(steps[x] for x in earlier))
+            if len(own) <= _CHEAP_OPS:
+                steps[var] = own
+        if var not in steps and var in ends:
+            costly.add(var)
+            steps[var] = set()
+    return costly
+
+
+def _tabulate(function: relax.Function) -> relax.Function:
+    roots = _roots(function)
+    costly = _costly_ends(function, roots)
+    if not costly:
+        return function
+    calls, tabulated = calls_of(function), {roots[var] for var in costly}
+    tables = {root: constant(np.arange(256).astype(dtype_of(root))) for root in tabulated}
+
+    def rule(graph: Rewriter, _: relax.Call) -> relax.Expr | None:
+        var = graph.var
+        if roots.get(var) not in tabulated:
+            return None
+        operands = [
+            tables[x] if x in tables else axes.as_scalar(graph, x) for x in operands_of(calls[var])
+        ]
+        tables[var] = graph.emit(with_operands(calls[var], operands))
+        return ops.lookup(roots[var], tables[var]) if var in costly else None
+
+    return rewrite(function, rule)
