@@ -1,0 +1,173 @@
+"""Groups ops into the functions that become kernels. Bit-exact: every op still rounds as alone.
+
+An op that is not elementwise starts a group. An elementwise op joins the latest group that it reads
+from, if that has its shape, so bias, requantization, activation and a residual add end up in the
+convolution before them. Dequantizing bytes is cheaper than storing floats, so each reader repeats
+it. Reshapes are free and stay in `main`. Ops on constants alone form groups that run at load.
+"""
+
+from dataclasses import dataclass, field
+
+import tvm
+from tvm import ir, relax
+
+from qcompile import ops
+from qcompile.graph import (
+    GraphBuilder,
+    Shape,
+    bindings_of,
+    dtype_of,
+    op_name,
+    operands_of,
+    results_of,
+    shape_of,
+    with_operands,
+)
+from qcompile.ops.movement import RESHAPE
+from qcompile.ops.quantization import CODES
+from qcompile.schedules.group import is_elementwise
+
+# Keeps a kernel's expression, and the time to compile it, in bounds.
+_MOST_STEPS = 32
+
+# These read each element many times, from a packed copy.
+_TEMPLATED = ops.CONV2D, ops.MATMUL, ops.FLOAT_CONV2D, ops.FLOAT_MATMUL
+
+
+@dataclass(eq=False)
+class _Group:
+    shape: Shape
+    position: int
+    steps: dict[relax.Var, relax.Call] = field(default_factory=dict)
+    open: bool = True
+
+
+class _Grouping:
+    """The groups of a function, in an order in which they can run."""
+
+    def __init__(self, function: relax.Function) -> None:
+        self.groups: list[_Group] = []
+        self._home: dict[relax.Var, _Group] = {}
+        self._varying = set(function.params)
+        self._repeatable: dict[relax.Var, relax.Call] = {}
+        for var, call in bindings_of(function):
+            if not op_name(call):
+                continue
+            if self._varying.intersection(operands_of(call)):
+                self._varying.add(var)
+            if op_name(call) == ops.DEQUANTIZE and self._is_cheap_to_repeat(var, call):
+                self._repeatable[var] = call
+            else:
+                self._place(var, call)
+        for result in results_of(function):
+            self._store(result)
+
+    def _is_cheap_to_repeat(self, var: relax.Var, call: relax.Call) -> bool:
+        plain = not any(parameter in self._repeatable for parameter in call.args)
+        return plain and var in self._varying and dtype_of(call.args[0]) in CODES
+
+    def _store(self, var: relax.Expr) -> None:
+        """Gives a repeatable op a place of its own, for a reader that needs it in memory."""
+        if var in self._repeatable and var not in self._home:
+            self._place(var, self._repeatable[var])
+
+    def _place(self, var: relax.Var, call: relax.Call) -> None:
+        if op_name(call) in (RESHAPE, *_TEMPLATED):
+            for operand in operands_of(call):
+                self._store(operand)
+        repeated = {
+            operand: self._repeatable[operand]
+            for operand in operands_of(call)
+            if operand in self._repeatable and op_name(call) not in (RESHAPE, *_TEMPLATED)
+        }
+        sources = [t for c in (call, *repeated.values()) for t in operands_of(c)]
+        sources = [t for t in sources if t not in repeated]
+        for source in sources:
+            self._store(source)
+        group = self._group_to_join(var, call, sources)
+        if group is None:
+            group = _Group(shape_of(var), len(self.groups), open=op_name(call) != RESHAPE)
+            self.groups.append(group)
+        group.steps |= repeated | {var: call}
+        self._home[var] = group
+
+    def _group_to_join(
+        self, var: relax.Var, call: relax.Call, sources: list[relax.Expr]
+    ) -> _Group | None:
+        alike = [t for t in sources if (t in self._varying) == (var in self._varying)]
+        homes = [self._home[t] for t in alike if t in self._home]
+        if not is_elementwise(call) or not homes:
+            return None
+        latest = max(homes, key=lambda group: group.position)
+        operands = operands_of(call)
+        tables = operands[len(operands) - ops.DEFINITIONS[op_name(call)].whole :]
+        fits = latest.open and latest.shape == shape_of(var) and len(latest.steps) < _MOST_STEPS
+        return latest if fits and not any(table in latest.steps for table in tables) else None
+
+    def in_order(self) -> list[_Group]:
+        """Those that run at load come first, since any other may read them."""
+        return sorted(self.groups, key=lambda g: not self._varying.isdisjoint(g.steps))
+
+    def stored_by(self, group: _Group, needed: set[relax.Expr]) -> list[relax.Var]:
+        return [var for var in group.steps if var in needed and self._home.get(var) is group]
+
+
+def _outline(group: _Group, results: list[relax.Var]) -> tuple[relax.Function, list[relax.Expr]]:
+    """The group as a function, and its arguments.
+
+    Each use of a constant is a parameter of its own, so layers of one shape give equal functions.
+    """
+    builder = GraphBuilder()
+    inner: dict[relax.Expr, relax.Expr] = {}
+    arguments = []
+
+    def local(operand: relax.Expr) -> relax.Expr:
+        if operand in inner:
+            return inner[operand]
+        arguments.append(operand)
+        param = builder.input(f"p{len(arguments)}", shape_of(operand), dtype_of(operand))
+        if isinstance(operand, relax.Var):
+            inner[operand] = param
+        return param
+
+    for var, call in group.steps.items():
+        builder.name = var.name
+        inner[var] = builder.emit(with_operands(call, [local(t) for t in operands_of(call)]))
+    attrs = ir.DictAttrs({"Primitive": True})
+    return builder.function([inner[var] for var in results], attrs), arguments
+
+
+@tvm.transform.module_pass(opt_level=0, name="FuseGroups")
+def fuse_groups(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    """Leaves in `main` only reshapes and calls of groups, each of which returns a tuple."""
+    main = module["main"]
+    grouping = _Grouping(main)
+    needed = set(results_of(main))
+    for group in grouping.groups:
+        read = (t for call in group.steps.values() for t in operands_of(call))
+        needed.update(t for t in read if t not in group.steps)
+
+    builder = GraphBuilder()
+    builder.params = list(main.params)
+    functions: dict[ir.GlobalVar, relax.Function] = {}
+    outer: dict[relax.Expr, relax.Expr] = {}
+    for group in grouping.in_order():
+        results = grouping.stored_by(group, needed)
+        if not results:
+            continue
+        builder.name = results[0].name
+        if not group.open:
+            reshape = group.steps[results[0]]
+            source = outer.get(reshape.args[0], reshape.args[0])
+            outer[results[0]] = builder.emit(with_operands(reshape, [source]))
+            continue
+        function, arguments = _outline(group, results)
+        symbol = ir.GlobalVar(f"group_{len(functions)}")
+        relax.expr._update_type(symbol, function.ty)
+        functions[symbol] = function
+        call = builder.emit(relax.Call(symbol, [outer.get(t, t) for t in arguments]))
+        for n, var in enumerate(results):
+            builder.name = var.name
+            outer[var] = builder.emit(relax.TupleGetItem(call, n))
+    fused = builder.function([outer.get(t, t) for t in results_of(main)], main.attrs)
+    return tvm.IRModule({**functions, "main": fused})

@@ -1,0 +1,84 @@
+"""What `compile` tells its user."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import tvm
+
+from qcompile.graph import bindings_of, op_name, shape_of
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A layer, by the name of the tensor that it computes, and why it is on a slow path."""
+
+    tensor: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Report:
+    library: str
+    header: str
+    target: str
+    integer_multiply_adds: int  # of convolutions and matrix products, over all input shapes
+    float_multiply_adds: int
+    float_layers: tuple[Remark, ...]
+    scalar_layers: tuple[Remark, ...]
+    library_bytes: int
+    arena_bytes: int  # of a context with one thread
+    packed_bytes: int  # the weights as the kernels read them, made at load
+    kernels: int
+    seconds: float
+
+    @property
+    def integer_share(self) -> float | None:
+        """The share of multiply-adds that are in integers; None if there are none at all."""
+        total = self.integer_multiply_adds + self.float_multiply_adds
+        return self.integer_multiply_adds / total if total else None
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"integer_share": self.integer_share}
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.library} and {self.header}, for {self.target}, in {self.seconds:.1f} s",
+            f"  multiply-adds  {self._multiply_adds()}",
+            f"  library        {_size(self.library_bytes)}, {self.kernels} kernels",
+            f"  memory         {_size(self.arena_bytes)} arena, "
+            f"{_size(self.packed_bytes)} packed weights",
+            *_listing("left in float", self.float_layers),
+            *_listing("not vectorized", self.scalar_layers),
+        ]
+        return "\n".join(lines)
+
+    def _multiply_adds(self) -> str:
+        if self.integer_share is None:
+            return "none"
+        total = self.integer_multiply_adds + self.float_multiply_adds
+        # Rounded down, so that 100% means all of them.
+        return f"{total:,}, {math.floor(1000 * self.integer_share) / 10:g}% in integers"
+
+
+def multiply_adds(modules: Sequence[tvm.IRModule], conv: str, matmul: str) -> int:
+    """The products in all calls of one kind of convolution and of matrix product."""
+    total = 0
+    for var, call in (binding for module in modules for binding in bindings_of(module["main"])):
+        if op_name(call) == conv:
+            total += math.prod(shape_of(var)) * math.prod(shape_of(call.args[1])[1:])
+        elif op_name(call) == matmul:
+            total += math.prod(shape_of(var)) * shape_of(call.args[0])[-1]
+    return total
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{math.ceil(count / 1e3)} KB"
+
+
+def _listing(title: str, remarks: Sequence[Remark]) -> Iterator[str]:
+    if remarks:
+        yield f"  {title}:"
+    for remark in remarks:
+        yield f"    {remark.tensor!r}: {remark.reason}"

@@ -1,0 +1,14 @@
+"""The instructions that a target profile may name."""
+
+from qcompile.schedules import x86
+from qcompile.schedules.dot import Dot, float_dot
+from qcompile.targets import Target
+
+DOTS = {dot.name: dot for dot in x86.DOTS}
+
+
+def dots_for(target: Target, dtype: str) -> list[Dot]:
+    """The target's instructions for operands of `dtype`, best first."""
+    if dtype == "float32":
+        return [float_dot(target.vector_bytes // 4)]
+    return [DOTS[name] for name in target.instructions]

@@ -1,0 +1,39 @@
+"""Scheduling steps and index arithmetic that the rules share."""
+
+import math
+
+from tvm import ir, s_tir
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+
+from qcompile.graph import Shape
+
+
+def round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def unravel(flat: ir.Expr, shape: Shape) -> list[ir.Expr]:
+    """The index of the element at row-major position `flat`."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    total = math.prod(shape)
+    return [
+        flat // stride if stride * extent == total else flat // stride % extent
+        for stride, extent in zip(strides, shape)
+    ]
+
+
+def extent_of(sch: s_tir.Schedule, loop: LoopRV) -> int:
+    return int(sch.get(loop).extent)
+
+
+def cuts_of(sch: s_tir.Schedule, block: SBlockRV, axis: int) -> list[int]:
+    """The positions along `axis` at which a block's expression is pieced together."""
+    body = sch.get(block)
+    rank = len(body.writes[0].region)
+    cuts = body.annotations.get("cuts", [])
+    return [int(position) for along, position in cuts if int(along) % rank == axis % rank]
