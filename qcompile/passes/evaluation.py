@@ -1,6 +1,7 @@
 """Ops on constants, computed in NumPy. Only those whose bits equal a kernel's are here."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -30,7 +31,7 @@ def _slice(x: np.ndarray, kept: tuple[range, ...]) -> np.ndarray:
     return x[tuple(slice(k.start, k.stop if k.stop >= 0 else None, k.step) for k in kept)]
 
 
-_FUNCTIONS: dict[str, Callable[..., np.ndarray | None]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relax.reshape": lambda x, shape: x.reshape(shape),
     "relax.broadcast_to": np.broadcast_to,
     "relax.permute_dims": np.transpose,

@@ -37,7 +37,9 @@ def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     # A one-dimensional signal is padded before it is reshaped to an image.
     reshape = graph.match(image, RESHAPE)
     pad = graph.producer(reshape[0] if reshape else image)
-    if op_name(pad) != axes.PAD or attributes_of(pad)["pad_value"] != _neutral_value(call):
+    if pad is None or op_name(pad) != axes.PAD:
+        return None
+    if attributes_of(pad)["pad_value"] != _neutral_value(call):
         return None
     shape, padded = shape_of(image), shape_of(pad)
     places = dict(zip(axes.long_axes(shape), axes.long_axes(padded)))

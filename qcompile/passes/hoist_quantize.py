@@ -74,7 +74,7 @@ def _finite_tensors(calls: dict[relax.Var, relax.Call]) -> set[relax.Var]:
         name, operands = op_name(call), operands_of(call)
         if name in selection.CLAMPS and (clamp := selection.clamp_operands(call)):
             # An infinite bound is how an open end is written.
-            safe = is_finite(clamp[0]) and not np.isnan(value_of(clamp[1]))
+            safe = is_finite(clamp[0]) and not np.isnan(clamp[1])
         else:
             safe = name in _KEEPING_FINITE and all(map(is_finite, operands))
         if safe and (name != axes.PAD or not np.isnan(selection.fill_of(call))):

@@ -14,7 +14,7 @@ from tvm import relax
 from qcompile.graph import dtype_of, op_name, operands_of, shape_of
 from qcompile.ops.movement import RESHAPE, slices_of
 from qcompile.passes import axes
-from qcompile.passes.rewrite import Rewriter, rule_pass, scalar_of
+from qcompile.passes.rewrite import Rewriter, rule_pass
 from qcompile.passes.selection import CLAMPS, MAXIMUM, clamp_operands
 
 
@@ -44,6 +44,4 @@ def _without_idle_clamp(call: relax.Call) -> relax.Expr | None:
         return None
     x, bound = operands
     limits = np.iinfo(dtype_of(call))
-    return (
-        x if scalar_of(bound) == (limits.min if op_name(call) == MAXIMUM else limits.max) else None
-    )
+    return x if bound == (limits.min if op_name(call) == MAXIMUM else limits.max) else None

@@ -40,23 +40,28 @@ def integer_products(refusals: list[Refusal]) -> tvm.transform.Pass:
 
 def _obstacle(graph: Rewriter, call: relax.Call) -> str | None:
     x, w = call.args
+    subjects = "its input is", "its weights are"
     if op_name(call) == ops.FLOAT_CONV2D:
-        subjects, summed = ("its input is", "its weights are"), ((0, 1, 2, 3), (1, 2, 3))
+        faults = [
+            _fault(graph, x, (0, 1, 2, 3), "not quantized per tensor"),
+            _fault(graph, w, (1, 2, 3)),
+        ]
     else:
-        subjects, summed = ("its input is", "its weights are"), ((-1,), (-2,))
-        if not graph.is_constant(w):
-            left = "its weights are" if graph.is_constant(x) else "its first input is"
-            subjects = left, "its second input is"
-    faults = [_fault(graph, operand, along) for operand, along in zip((x, w), summed)]
-    if op_name(call) == ops.FLOAT_CONV2D and faults[0] == _ALONG_SUM:
-        faults[0] = "not quantized per tensor"
+        faults = [_fault(graph, x, (-1,)), _fault(graph, w, (-2,))]
+        if graph.is_constant(x):
+            subjects = subjects[::-1]
+        elif not graph.is_constant(w):
+            subjects = "its first input is", "its second input is"
     return " and ".join(f"{s} {fault}" for s, fault in zip(subjects, faults) if fault) or None
 
 
-_ALONG_SUM = "quantized along the summed axis"
-
-
-def _fault(graph: Rewriter, operand: relax.Expr, summed: tuple[int, ...]) -> str | None:
+def _fault(
+    graph: Rewriter,
+    operand: relax.Expr,
+    uniform: tuple[int, ...],
+    varying: str = "quantized along the summed axis",
+) -> str | None:
+    """What keeps an operand from being bytes whose parameters are `uniform` along those axes."""
     source = graph.match(operand, ops.DEQUANTIZE)
     if not source or dtype_of(source[0]) not in CODES:
         return "not quantized"
@@ -64,12 +69,12 @@ def _fault(graph: Rewriter, operand: relax.Expr, summed: tuple[int, ...]) -> str
     if dtype_of(codes) not in BYTES:
         return "quantized to 16 bits, not 8"
     shapes = [axes.aligned_shape(parameter, len(shape_of(codes))) for parameter in parameters]
-    return _ALONG_SUM if any(shape[axis] != 1 for shape in shapes for axis in summed) else None
+    return varying if any(shape[axis] != 1 for shape in shapes for axis in uniform) else None
 
 
 def _integer_form(graph: Rewriter, call: relax.Call) -> tuple[relax.Call, relax.Expr]:
     """The sums and their scale."""
-    (x, x_scale, x_zero), (w, w_scale, w_zero) = (graph.producer(a).args for a in call.args)
+    (x, x_scale, x_zero), (w, w_scale, w_zero) = (graph.match(a, ops.DEQUANTIZE) for a in call.args)
     if op_name(call) == ops.FLOAT_MATMUL:
         return ops.matmul(x, w, x_zero, w_zero), relax.op.multiply(x_scale, w_scale)
     attributes = attributes_of(call)

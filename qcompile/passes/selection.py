@@ -21,11 +21,11 @@ BY_POSITION = (RESHAPE, axes.PERMUTE, axes.SLICE, axes.CONCAT, axes.PAD, axes.TA
 BY_COMPARING = (ops.MAX_POOL, "relax.max", "relax.min", *CLAMPS)
 
 
-def clamp_operands(call: relax.Call) -> tuple[relax.Expr, relax.Expr] | None:
+def clamp_operands(call: relax.Call) -> tuple[relax.Expr, np.ndarray] | None:
     """The tensor and the literal scalar bound of a maximum or minimum, in either order."""
     for x, bound in call.args, list(call.args)[::-1]:
-        if scalar_of(bound) is not None and shape_of(x) == shape_of(call):
-            return x, bound
+        if (value := scalar_of(bound)) is not None and shape_of(x) == shape_of(call):
+            return x, value
     return None
 
 

@@ -17,7 +17,7 @@ from qcompile.ops.movement import RESHAPE, slices_of
 from qcompile.ops.quantization import CODES
 from qcompile.passes import axes, selection
 from qcompile.passes.evaluation import dequantized, quantized
-from qcompile.passes.rewrite import Rewriter, rule_pass, scalar_of, size_of
+from qcompile.passes.rewrite import Rewriter, rule_pass, size_of
 
 
 def sink_dequantize() -> tvm.transform.Pass:
@@ -121,9 +121,7 @@ def _clamp(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     if not operands or not (source := _source(graph, operands[0])):
         return None
     codes, scale, zero = source
-    bound = scalar_of(operands[1])
-    assert bound is not None
-    code = _code_of(bound, scale, zero)
+    code = _code_of(operands[1], scale, zero)
     if code is None or not selection.keeps_order(scale):
         return None
     return ops.dequantize(selection.selecting_from(call, [codes, constant(code)]), scale, zero)

@@ -60,7 +60,8 @@ def _roots(function: relax.Function) -> dict[relax.Var, relax.Expr]:
 def _ends(function: relax.Function, roots: dict[relax.Var, relax.Expr]) -> set[relax.Var]:
     """The variables that something outside their web needs, or the bytes just before them."""
     calls, readers = calls_of(function), readers_of(function)
-    ends, outside = set(), set()
+    ends: set[relax.Var] = set()
+    outside: set[relax.Var] = set()
     for var in reversed(roots):
         if all(reader in roots and reader not in outside for reader in readers[var]):
             continue
