@@ -21,10 +21,11 @@ __all__ = ["LoadError", "Model", "Port", "describe", "load"]
 FORMAT_VERSION = 1
 DESCRIPTION_SECTION = ".qcompile"
 INTERFACE_SYMBOL = "qcompile_interface"
+MOST_THREADS = 1024
 
 _NO_RESOURCES = 4  # qcompile_status
 _ErrorText = c_char * 512  # qcompile_error
-_first_byte = c_char.from_buffer
+_first_byte: Callable[[Any], c_char] = c_char.from_buffer
 
 
 class LoadError(Exception):
@@ -91,7 +92,7 @@ class Model:
         weakref.finalize(self, library.free_context, context).atexit = False
 
     def __call__(self, *inputs: ArrayLike) -> Any:
-        """Takes the inputs in order. Returns a new array, or a tuple of them if there are several."""
+        """Takes the inputs in order. Returns a new array, or a tuple of several."""
         outputs = self._run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -123,7 +124,8 @@ class Model:
 
     def _run(self, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
         # This is the cost of every call, hence plain loops and no helpers.
-        arrays, key = [], []
+        arrays: list[np.ndarray] = []
+        key: list[object] = []
         for value in inputs:
             array = np.asarray(value, order="C")
             arrays.append(array)
@@ -223,8 +225,8 @@ class _Library:
 
 def _thread_count(threads: int | None) -> int:
     """As the C runtime takes it."""
-    if threads is not None and not 1 <= operator.index(threads) <= 1024:
-        raise ValueError(f"threads is {threads}, but must be from 1 to 1024")
+    if threads is not None and not 1 <= operator.index(threads) <= MOST_THREADS:
+        raise ValueError(f"threads is {threads}, but must be from 1 to {MOST_THREADS}")
     return int(threads or 0)
 
 

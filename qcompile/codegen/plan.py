@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from qcompile.codegen.memory import Block, Lifetime, Space, place_by_lifetime, place_in_a_row
 from qcompile.codegen.program import Call, Program, Variant
 from qcompile.codegen.stages import Kernel, Launch
+from qcompile.errors import CompileError
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,19 @@ def _read_last(variant: Variant) -> list[Block]:
     return [source for source, _ in variant.copies] + [flag for flag, _ in variant.checks]
 
 
+def _expect_outputs_written(call: Call, kernel: Kernel) -> None:
+    """TVM sets a reduction's first value inside its loop, so an empty one writes nothing."""
+    touched = {index for launch in kernel.launches for index in launch.buffers}
+    for index, block in enumerate(call.outputs, len(call.inputs)):
+        if block.size and index not in touched:
+            raise CompileError(f"{call.name!r} reduces over an empty axis, which is not supported")
+
+
 def _routine(calls: list[Call], read_last: list[Block], kernels: Sequence[Kernel]) -> Routine:
     steps, thread_bytes = [], 0
     for call in calls:
         kernel = kernels[call.kernel]
+        _expect_outputs_written(call, kernel)
         blocks = [*call.blocks, *(Block(size) for size in kernel.scratch_bytes)]
         for launch in kernel.launches:
             private = [Block(size, Space.THREAD) for size in launch.private_bytes]

@@ -16,8 +16,14 @@ from qcompile.runtime import Port
 
 @dataclass(frozen=True)
 class Call:
+    name: str  # of the tensor that it computes
     kernel: int
-    blocks: tuple[Block, ...]  # inputs, then outputs
+    inputs: tuple[Block, ...]
+    outputs: tuple[Block, ...]
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.inputs + self.outputs
 
 
 @dataclass
@@ -37,10 +43,10 @@ class Program:
     def __init__(self, modules: Sequence[tvm.IRModule]) -> None:
         self.functions: list[tirx.PrimFunc] = []
         self.constants: dict[bytes, Block] = {}
-        self.load_calls: list[Call] = []
         self._kernels: dict[tvm_ffi.StructuralKey, int] = {}
-        self._loaded: dict[Call, list[Block]] = {}
+        self._loaded: dict[tuple[int, tuple[Block, ...]], Call] = {}
         self.variants = [self._read(module) for module in modules]
+        self.load_calls = list(self._loaded.values())
 
     def _read(self, module: tvm.IRModule) -> Variant:
         main, signature = module["main"], graph.signature_of(module)
@@ -57,18 +63,18 @@ class Program:
                 return [blocks_of(expr.tuple_value)[expr.index]]
             if graph.op_name(expr) == "relax.reshape":
                 return blocks_of(expr.args[0])
-            if graph.op_name(expr) == "relax.call_tir":
-                function, inputs = module[expr.args[0]], blocks_of(expr.args[1])
-                return self._call(variant, function, inputs, expr.ty)
             if (array := graph.value_of(expr)) is not None:
-                data = array.tobytes()
-                return [self.constants.setdefault(data, Block(len(data), Space.CONSTANTS))]
+                return [self._constant(array.tobytes())]
             if isinstance(expr, relax.Call):
                 raise ValueError(f"{expr.op} was not lowered to a kernel")
             return values[expr]
 
         for var, value in graph.bindings_of(main):
-            values[var] = blocks_of(value)
+            if graph.op_name(value) == "relax.call_tir":
+                function, inputs = module[value.args[0]], tuple(blocks_of(value.args[1]))
+                values[var] = list(self._call(variant, function, inputs, var))
+            else:
+                values[var] = blocks_of(value)
 
         results = graph.results_of(main)
         for port, result in zip(signature.outputs, results):
@@ -84,23 +90,26 @@ class Program:
         return variant
 
     def _call(
-        self, variant: Variant, function: tirx.PrimFunc, inputs: list[Block], result: relax.Type
-    ) -> list[Block]:
-        types = [result] if isinstance(result, relax.TensorType) else result.fields
-        outputs = [Block(_bytes_of(ty)) for ty in types]
-        if not any(block.size for block in outputs):
-            return outputs
-        kernel = self._kernel(function)
-        if any(block.space not in (Space.CONSTANTS, Space.PACKED) for block in inputs):
-            variant.calls.append(Call(kernel, (*inputs, *outputs)))
-            return outputs
-        key = Call(kernel, tuple(inputs))
-        if key not in self._loaded:
-            for block in outputs:
-                block.space = Space.PACKED
-            self._loaded[key] = outputs
-            self.load_calls.append(Call(kernel, (*inputs, *outputs)))
-        return self._loaded[key]
+        self,
+        variant: Variant,
+        function: tirx.PrimFunc,
+        inputs: tuple[Block, ...],
+        result: relax.Var,
+    ) -> tuple[Block, ...]:
+        at_load = all(block.space in (Space.CONSTANTS, Space.PACKED) for block in inputs)
+        types = [result.ty] if isinstance(result.ty, relax.TensorType) else result.ty.fields
+        sizes = [_bytes_of(ty) for ty in types]
+        if not any(sizes):
+            return tuple(self._constant(b"") for _ in sizes)
+        outputs = tuple(Block(size, Space.PACKED if at_load else Space.ARENA) for size in sizes)
+        call = Call(result.name, self._kernel(function), inputs, outputs)
+        if at_load:
+            return self._loaded.setdefault((call.kernel, inputs), call).outputs
+        variant.calls.append(call)
+        return outputs
+
+    def _constant(self, data: bytes) -> Block:
+        return self.constants.setdefault(data, Block(len(data), Space.CONSTANTS))
 
     def _kernel(self, function: tirx.PrimFunc) -> int:
         key = tvm_ffi.StructuralKey(function.without_attr("global_symbol"))

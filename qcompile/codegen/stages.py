@@ -12,7 +12,7 @@ entry point and parallel launch offer neither, and assume 64-byte-aligned argume
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import tvm
 import tvm_ffi
@@ -62,7 +62,9 @@ class _Splitter:
         """The launches of `body` in the first round of the serial `loops` around it."""
         statements = tirx.stmt_list(body)
         if not _divisible(body):
-            yield self._stage(statements, views, loops)
+            leading = list(takewhile(lambda s: isinstance(s, tirx.DeclBuffer), statements))
+            if work := statements[len(leading) :]:
+                yield self._stage(work, [*views, *leading], loops)
             return
         views = [*views, *(s for s in statements if isinstance(s, tirx.DeclBuffer))]
         self.buffers += [s.buffer for s in statements if isinstance(s, tirx.AllocBuffer)]

@@ -65,3 +65,7 @@ def affine(rows=4, factor=2.0, input_name="x", output_name="y"):
     ones = graph.map(lambda h: h + h, constant(np.full((rows, 16), 0.5), "float32"))
     scaled = graph.map(lambda a, f: a * f, x, constant(factor, "float32"))
     return graph.module({output_name: graph.map(lambda a, b: a + b, scaled, ones)})
+
+
+def ramp(*shape):
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)

@@ -83,9 +83,16 @@ static void recover_in_child(void) {
   unlock_sessions();
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) {
-  pthread_atfork(lock_sessions, unlock_sessions, recover_in_child);
+/* What pthread_atfork and the C start files do in an ordinary link. The old pthread_atfork that Zig
+ * binds to would keep the handlers after dlclose, and the next fork would crash. */
+int __register_atfork(void (*before)(void), void (*parent)(void), void (*child)(void), void *owner);
+void __cxa_finalize(void *owner);
+
+__attribute__((constructor)) static void watch_forks(void) {
+  __register_atfork(lock_sessions, unlock_sessions, recover_in_child, &all_sessions);
 }
+
+__attribute__((destructor)) static void stop_watching_forks(void) { __cxa_finalize(&all_sessions); }
 
 /* Contexts */
 

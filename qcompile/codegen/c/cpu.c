@@ -42,7 +42,8 @@ static bool cpuid_bit(uint32_t leaf, uint32_t subleaf, int reg, int bit) {
 
 static uint32_t saved_registers(void) {
   uint32_t low = 0, high;
-  if (cpuid_bit(1, 0, ECX, OSXSAVE_BIT)) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  if (cpuid_bit(1, 0, ECX, OSXSAVE_BIT))
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
   return low;
 }
 

@@ -80,7 +80,7 @@ static void run_iterations(const qc_memory *memory, const qc_step *step, int thr
   step->stage(buffers, begin, end, step->round);
 }
 
-/* Where part `index` of `parts` starts. Rounds up, so that the first part is never the empty one. */
+/* Where part `index` of `parts` starts. Rounds up, so that the first part is never empty. */
 static int32_t boundary(int32_t extent, int index, int parts) {
   return (int32_t)(((int64_t)extent * index + parts - 1) / parts);
 }

@@ -1,0 +1,58 @@
+"""The `qcompile` command. Each subcommand has `EXAMPLE`, `add_arguments` and `execute`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from qcompile.cli import bench, compile, run, targets
+from qcompile.cli.common import CommandError
+from qcompile.errors import CompileError
+from qcompile.runtime import LoadError
+
+COMMANDS = {"compile": compile, "run": run, "bench": bench, "targets": targets}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"qcompile: {_one_line(message)}; see `{self.prog} --help`\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 after an error. A wrong command line exits with 2."""
+    options = _parser().parse_args(arguments)
+    try:
+        COMMANDS[options.command].execute(options)
+    except (CommandError, CompileError, LoadError) as error:
+        print(f"qcompile: {_one_line(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="qcompile",
+        description="Compiles a quantized neural network into one small, fast shared library.",
+        epilog=f"example: {compile.EXAMPLE}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"example: {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+    return parser
+
+
+def _one_line(message: str) -> str:
+    """Names and paths may hold line breaks and terminal codes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)

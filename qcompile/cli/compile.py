@@ -1,0 +1,81 @@
+"""Compile a model into a shared library and a C header."""
+
+import argparse
+import json
+from pathlib import Path
+
+import qcompile
+from qcompile.cli.common import add_json, add_threads
+
+EXAMPLE = "qcompile compile model.onnx -o model.so --shape input=1,3,224,224"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="LIB.so",
+        help="the library to write; LIB.h goes beside it",
+    )
+    parser.add_argument(
+        "--target", default="host", metavar="T", help="one of `qcompile targets` (default: host)"
+    )
+    add_threads(parser, "the thread count to optimize for; the library runs at any")
+    parser.add_argument(
+        "--name", metavar="PREFIX", help="what the C names start with (default: the file's name)"
+    )
+    add_json(parser)
+
+    model = parser.add_argument_group("model options")
+    model.add_argument(
+        "--shape",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="an input's shape; a second one for each input makes a second variant",
+    )
+    for flag, role in (("--inputs", "start"), ("--outputs", "end")):
+        model.add_argument(
+            flag,
+            type=lambda names: names.split(","),
+            action="extend",
+            default=[],
+            metavar="A,B",
+            help=f"{role} the graph at these tensors",
+        )
+    model.add_argument(
+        "--rounding",
+        choices=["fp32"],
+        default="fp32",
+        help="how to requantize (default: fp32, as ONNX Runtime does)",
+    )
+
+
+def execute(options: argparse.Namespace) -> None:
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for name, shape in options.shape:
+        shapes.setdefault(name, []).append(shape)
+    report = qcompile.compile(
+        options.model,
+        options.output,
+        target=options.target,
+        threads=options.threads,
+        name=options.name,
+        shapes=shapes,
+        inputs=options.inputs,
+        outputs=options.outputs,
+        rounding=options.rounding,
+    )
+    print(json.dumps(report.as_dict(), indent=2) if options.json else report)
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    extents = [extent.strip() for extent in shape.split(",")] if shape else []
+    if not name or not all(extent.isdecimal() for extent in extents):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
+    return name, tuple(map(int, extents))

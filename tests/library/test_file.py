@@ -1,0 +1,83 @@
+"""Writing the library: what it needs and exports, and what a failure leaves."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from qcompile import CompileError
+from qcompile.codegen import toolchain
+from qcompile.codegen.sources import C_FOLDER, c_prefix
+from qcompile.targets import builtin_targets
+from tests.library.lowered import affine, write
+from tests.library.programs import python, run
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.skipif(not shutil.which("readelf"), reason="needs binutils")
+def test_it_needs_only_an_old_glibc_and_exports_only_its_header(library):
+    listing = run("readelf", "--wide", "--dynamic", "--dyn-syms", library).stdout
+    needed = set(re.findall(r"Shared library: \[(\w+)\.", listing))
+    assert "libc" in needed
+    assert needed <= {"libc", "libm", "libpthread", "libdl", "librt"}
+    imported = re.findall(r" UND (\S+)", listing)
+    assert all(int(re.search(r"@GLIBC_2\.(\d+)", symbol)[1]) <= 17 for symbol in imported)
+    exported = re.findall(r"DEFAULT +\d+ (\S+)", listing)
+    declared = re.findall(r"\b(model_\w+)\(", library.with_suffix(".h").read_text())
+    assert sorted(exported) == sorted([*declared, "qcompile_interface"])
+
+
+def test_the_runtime_can_detect_what_every_target_requires():
+    known = re.findall(r'\{"(\w+)",', (C_FOLDER / "cpu.c").read_text())
+    assert all(set(target.requires) <= set(known) for target in builtin_targets())
+
+
+def test_the_same_command_gives_the_same_bytes(tmp_path, library):
+    script = """
+import sys
+from tests.library.lowered import affine, write
+write(sys.argv[1], affine(4), affine(7), options={"rounding": "fp32"})
+"""
+    python(script, tmp_path / "model.so")
+    assert contents(tmp_path) == contents(library.parent)
+
+
+def test_a_failure_leaves_the_earlier_library(tmp_path, monkeypatch):
+    write(tmp_path / "m.so", affine())
+    before = contents(tmp_path)
+    monkeypatch.setattr(toolchain, "GLIBC", "none")
+    with pytest.raises(CompileError, match=r"^cannot link the library: [^\n]+$"):
+        write(tmp_path / "m.so", affine(7))
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["absent/m.so", "folder.so", "m.h"])
+def test_an_output_that_cannot_be_written(tmp_path, name):
+    (tmp_path / "folder.so").mkdir()
+    with pytest.raises(CompileError, match=name):
+        write(tmp_path / name, affine())
+    assert [path.name for path in tmp_path.iterdir()] == ["folder.so"]
+
+
+@pytest.mark.parametrize(
+    ("file", "prefix"),
+    [("resnet-50.v2.so", "resnet_50_v2"), ("3d.so", "model_3d"), ("\u732b.so", "model")],
+)
+def test_the_default_prefix(file, prefix):
+    assert c_prefix(None, Path(file)) == prefix
+
+
+@pytest.mark.parametrize("name", ["", "3d", "a-b", "_a", "a\n"])
+def test_a_bad_prefix(tmp_path, name):
+    with pytest.raises(CompileError, match="C identifier"):
+        write(tmp_path / "m.so", affine(), name=name)
+
+
+@pytest.mark.parametrize("name", ["qc", "qcompile", "int", "kernel0"])
+def test_no_prefix_collides_with_the_runtime(tmp_path, name):
+    write(tmp_path / "m.so", affine(), name=name)
+    assert f" {name}_run(" in (tmp_path / "m.h").read_text()

@@ -1,0 +1,172 @@
+"""The thread pool: its size, sleep, forks, and the floating-point mode."""
+
+import ctypes
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qcompile
+from qcompile.codegen.sources import C_FOLDER
+from tests.library.lowered import Lowered, ramp, write
+from tests.library.programs import build_c, python, run
+
+
+def worker_folders():
+    return {
+        folder
+        for folder in Path("/proc/self/task").iterdir()
+        if (folder / "comm").read_text() == "qcompile\n"
+    }
+
+
+def test_calls_from_many_threads(library):
+    model = qcompile.load(library, 2)
+    contexts = [model, model, model.context(), qcompile.load(library, 3)]
+
+    def call(index):
+        x = ramp(7, 16) * index
+        return all(np.array_equal(contexts[index % 4](x), 2 * x + 1) for _ in range(500))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(call, range(8)))
+
+
+def test_workers_are_not_pinned_and_sleep_after_a_call(library):
+    others = worker_folders()
+    model = qcompile.load(library, 3)
+    workers = worker_folders() - others
+    assert len(workers) == 2
+    assert all(os.sched_getaffinity(int(w.name)) == os.sched_getaffinity(0) for w in workers)
+    for _ in range(3):
+        np.testing.assert_array_equal(model(ramp(7, 16)), 2 * ramp(7, 16) + 1)
+        for worker in workers:
+            deadline = time.monotonic() + 20
+            while "S (sleeping)" not in (worker / "status").read_text():
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+
+
+def test_the_default_count_follows_the_affinity_mask(library, monkeypatch):
+    monkeypatch.delenv("QCOMPILE_THREADS", raising=False)
+    cores = os.sched_getaffinity(0)
+    assert 1 <= qcompile.load(library).threads <= len(cores)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert qcompile.load(library).threads == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def test_the_count_from_the_environment(library, monkeypatch):
+    monkeypatch.setenv("QCOMPILE_THREADS", "5")
+    assert (qcompile.load(library).threads, qcompile.load(library, 2).threads) == (5, 2)
+    for wrong in ("0", "two", "3x", "99999999999"):
+        monkeypatch.setenv("QCOMPILE_THREADS", wrong)
+        with pytest.raises(qcompile.LoadError, match=f'QCOMPILE_THREADS is "{wrong}"'):
+            qcompile.load(library)
+
+
+@pytest.fixture(scope="module")
+def core_counter(tmp_path_factory):
+    """Counts the usable cores of a 16-core machine whose files are in the current folder."""
+    source = """
+#include <sched.h>
+#include <string.h>
+#define sched_getaffinity(process, size, mask) (memset(mask, 0, size), memset(mask, 255, 2), 0)
+#define QC_ROOT "."
+#include "cores.c"
+int main(void) { return qc_usable_cores(); }
+"""
+    program = tmp_path_factory.mktemp("cores") / "count"
+    return build_c(source, program, "-D_GNU_SOURCE", f"-I{C_FOLDER}")
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("", {}, 16),
+        ("0::/\n", {"cpu.max": "max 100000"}, 16),
+        ("0::/\n", {"cpu.max": "350000 100000"}, 3),
+        ("0::/\n", {"cpu.max": "10000 100000"}, 1),
+        ("0::/\n", {"cpu.max": "9900000 100000"}, 16),
+        ("0::/a/b\n", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "400000 100000"}, 2),
+        (
+            "5:cpuset:/x\n4:cpu,cpuacct:/docker/1\n",
+            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "50000"},
+            4,
+        ),
+        ("4:cpu:/\n", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_container_quotas(core_counter, tmp_path, monkeypatch, groups, files, cores):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **contents}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    assert run(core_counter, check=False).returncode == cores
+
+
+def test_forks_in_the_middle_of_calls_and_after_unloading(library):
+    script = """
+import os, sys, threading, numpy, qcompile
+
+def in_child(test):
+    if (child := os.fork()) == 0:
+        os._exit(0 if test() else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+def works():
+    right = all((model(x) == 2 * x + 1).all() for _ in range(50))
+    return right and len(os.listdir("/proc/self/task")) == 3
+
+def keep_calling():
+    while not done.is_set():
+        model(x)
+
+model, done = qcompile.load(sys.argv[1], 3), threading.Event()
+x = numpy.arange(112, dtype="float32").reshape(7, 16)
+caller = threading.Thread(target=keep_calling)
+caller.start()
+try:
+    for _ in range(30):
+        in_child(works)
+finally:
+    done.set()
+caller.join()
+in_child(lambda: globals().pop("model") is not None)
+del model
+assert sys.argv[1] not in open("/proc/self/maps").read()
+in_child(lambda: True)
+"""
+    assert python(script, library).returncode == 0
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_callers_float_mode_changes_no_bit_and_is_kept(tmp_path, threads):
+    source = """
+unsigned swap(unsigned mode) {
+  unsigned before = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(mode);
+  return before;
+}
+"""
+    swap = ctypes.CDLL(str(build_c(source, tmp_path / "mode.so", "-shared"))).swap
+    graph = Lowered()
+    y = graph.map(lambda a: a * a, graph.input("x", (64, 4096), "float32"))
+    write(tmp_path / "m.so", graph.module({"y": y}))
+    x = np.random.default_rng(0).standard_normal((64, 4096), np.float32)
+    x[:, ::2] *= 1e-20  # the squares are subnormal
+
+    truncate_and_flush = 0x1F80 | 0x6000 | 0x8040
+    before = swap(truncate_and_flush)
+    try:
+        y = qcompile.load(tmp_path / "m.so", threads)(x)
+    finally:
+        after = swap(before)
+    assert after & ~0x3F == truncate_and_flush
+    assert y.tobytes() == (x * x).tobytes()
