@@ -118,10 +118,10 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return self.apply("negative")
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: Tensor | float) -> Tensor:
         return self.apply("less", other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: Tensor | float) -> Tensor:
         return self.apply("greater", other)
 
     def select(self, if_true: Tensor, if_false: Operand) -> Tensor:

@@ -39,7 +39,7 @@ def pad_from_within(
 
 
 def positions(indices: Tensor, extent: int) -> Tensor | np.ndarray:
-    """`indices` counted from the front. One out of range fails the compilation, or else the call."""
+    """`indices` counted from the front. One out of range fails the compile, or else the call."""
     indices.expect("int32", "int64")
     bounds = f"is outside [{-extent}, {extent - 1}]"
     if indices.value is not None:

@@ -17,7 +17,7 @@ def check_scale(scale: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    """Constants give constant codes, so that float weights behind a quantizer are stored as such."""
+    """Constants give constant codes, so that float weights behind a quantizer become codes."""
     check_scale(scale)
     if x.value is None or scale.value is None or zero.value is None:
         codes = x.call(ops.quantize, scale, zero)

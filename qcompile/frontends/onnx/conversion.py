@@ -22,7 +22,10 @@ from qcompile.frontends.onnx.source import (
 from qcompile.frontends.tensor import Tensor
 from qcompile.graph import GraphBuilder
 
-SHAPE_OPS = ("Shape", "Size")
+_SHAPE_OPS = ("Shape", "Size")
+
+# Relax's type rules and NumPy refuse malformed operands with the built-in errors.
+_NODE_ERRORS = (CompileError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
 
 _LISTED_CONSTANTS = {
     "value_float": "float32",
@@ -33,7 +36,7 @@ _LISTED_CONSTANTS = {
 
 
 def values_read_by(node: onnx.NodeProto) -> Iterable[str]:
-    return () if op_of(node) in SHAPE_OPS else reads_of(node)
+    return () if op_of(node) in _SHAPE_OPS else reads_of(node)
 
 
 class Conversion:
@@ -62,8 +65,7 @@ class Conversion:
         for node in nodes:
             try:
                 self._convert(node)
-            # Relax's type rules and NumPy refuse malformed operands with the built-in errors.
-            except (CompileError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            except _NODE_ERRORS as error:
                 message = f"{label_of(node)} ({node.op_type}): {first_line(error)}"
                 raise CompileError(message) from error
         return [self._tensor(name) for name in wanted]
@@ -106,7 +108,7 @@ class Conversion:
         if op == "If":
             return self._taken_branch(self._tensor(node.input[0]), attributes)
         _check_against_schema(node, opset)
-        read = self._measured if op in SHAPE_OPS else self._tensor
+        read = self._measured if op in _SHAPE_OPS else self._tensor
         inputs = {name: read(name) for name in node.input if name}
         values = {name: t.value for name, t in inputs.items() if t.value is not None}
         if len(values) == len(inputs) and can_fold(node):

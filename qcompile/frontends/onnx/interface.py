@@ -27,7 +27,7 @@ def convert(graph: SourceGraph, options: ModelOptions, shapes: Mapping[str, Shap
     types = _input_types(graph, inputs, shapes)
     builder = GraphBuilder()
     parameters = _parameters(builder, {name: types[name] for name in inputs})
-    survey = _Survey(graph, types, shapes)
+    survey = _Survey(graph, types)
 
     @cache
     def measure(name: str) -> Tensor:
@@ -59,11 +59,12 @@ def _inputs(graph: SourceGraph, options: ModelOptions, outputs: Sequence[str]) -
 
 
 def _input_types(graph: SourceGraph, inputs: Sequence[str], shapes: Mapping[str, Shape]) -> Types:
-    types = _declared_types(graph, [name for name in inputs if name in graph.inputs], shapes)
+    own = [name for name in graph.inputs if name in inputs or name in shapes]
+    types = _declared_types(graph, own, shapes)
     # From the top down, so that a shape given for one cut carries on to those below it.
     order = {name: i for i, n in enumerate(graph.nodes_for(inputs, ())) for name in n.output}
     for name in sorted(set(inputs) - set(types), key=lambda name: order.get(name, -1)):
-        shape, dtype = _Survey(graph, types, shapes).type_of(name)
+        shape, dtype = _Survey(graph, types).type_of(name)
         _check_port("input", name, dtype)
         if name in shapes and shape is not None:
             shape = ("?",) * len(shape)  # only the rank binds a cut
@@ -73,11 +74,9 @@ def _input_types(graph: SourceGraph, inputs: Sequence[str], shapes: Mapping[str,
 
 def _declared_types(graph: SourceGraph, names: Sequence[str], shapes: Mapping[str, Shape]) -> Types:
     declared = {name: graph.declared_type(name) for name in names}
+    dtypes = {name: _check_port("input", name, dtype) for name, (_, dtype) in declared.items()}
     static = static_shapes({name: shape for name, (shape, _) in declared.items()}, shapes)
-    return {
-        name: (static[name], _check_port("input", name, dtype))
-        for name, (_, dtype) in declared.items()
-    }
+    return {name: (static[name], dtypes[name]) for name in names}
 
 
 def _check_port(side: str, name: str, dtype: str | None) -> str:
@@ -97,12 +96,12 @@ def _parameters(builder: GraphBuilder, types: Types) -> dict[str, Tensor]:
 class _Survey:
     """Finds the types of tensors outside a cut, by converting into a graph that is thrown away."""
 
-    def __init__(self, graph: SourceGraph, known: Types, shapes: Mapping[str, Shape]) -> None:
+    def __init__(self, graph: SourceGraph, known: Types) -> None:
         self._graph = graph
         types = dict(known)
         for name in set(graph.inputs) - set(known):
             with suppress(CompileError):  # it matters only if a surveyed tensor depends on it
-                types |= _declared_types(graph, [name], shapes)
+                types |= _declared_types(graph, [name], {})
         builder = GraphBuilder()
         self._conversion = Conversion(graph, builder, _parameters(builder, types))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import external_data_helper, inliner, numpy_helper, shape_inference
 
 from qcompile.errors import CompileError
@@ -134,13 +134,21 @@ class SourceGraph:
         return list(done.values())
 
 
+def _names_are_text(graph: onnx.GraphProto) -> bool:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    names = [value.name for value in (*graph.input, *graph.output, *graph.initializer)]
+    for node in graph.node:
+        names += [node.op_type, node.domain, *node.input, *node.output]
+    return all(isinstance(name, str) for name in names)
+
+
 def parse(content: bytes, file: Path) -> SourceGraph | None:
     """The graph in `content`, which came from `file`; None if it is not an ONNX model."""
     try:
         model = onnx.load_model_from_string(content)
     except DecodeError:
         return None
-    if not model.graph.output or not model.opset_import:
+    if not model.graph.output or not model.opset_import or not _names_are_text(model.graph):
         return None
     try:
         external_data_helper.load_external_data_for_model(model, str(file.parent))

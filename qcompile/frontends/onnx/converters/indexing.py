@@ -75,13 +75,12 @@ def _pad(node: Node) -> Tensor:
         raise CompileError(f"there are {len(pads)} pads for {len(axes)} axes")
     given = dict(zip(axes, zip(pads, pads[len(axes) :])))
     pairs = [given.get(axis, (0, 0)) for axis in range(x.rank)]
-    # A negative width crops.
-    x = x.slice({a: slice(max(-i, 0), min(j, 0) or None) for a, (i, j) in enumerate(pairs)})
+    crops = {axis: slice(max(-i, 0), min(j, 0) or None) for axis, (i, j) in enumerate(pairs)}
     widths = [(max(before, 0), max(after, 0)) for before, after in pairs]
     mode = node.choice("mode", "constant", ("constant", "edge", "reflect", "wrap"))
     if mode != "constant":
-        return movement.pad_from_within(x, widths, mode)
+        return movement.pad_from_within(x.slice(crops), widths, mode)
     fill = node.optional(2)
     if fill is None or not fill.size:
         fill = x.constant(node.attribute("value", 0))
-    return movement.pad(x, widths, fill)
+    return movement.pad(x, widths, fill).slice(crops)

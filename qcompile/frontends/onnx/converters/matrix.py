@@ -32,7 +32,7 @@ def _per_row(parameter: Tensor) -> Tensor:
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     left, right = _as_matrices(a.expect("float32"), b.expect("float32"))
-    return left.call(relax.op.matmul, right)
+    return _without_vector_axes(left.call(relax.op.matmul, right), a, b)
 
 
 def _integer_sums(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
@@ -41,12 +41,11 @@ def _integer_sums(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tenso
 
 
 def _gemm_operands(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    if (a.rank, b.rank) != (2, 2):
-        raise CompileError(f"shapes {list(a.shape)} and {list(b.shape)} are not both matrices")
-    return (
-        a.transpose(1, 0) if node.attribute("transA", 0) else a,
-        b.transpose(1, 0) if node.attribute("transB", 0) else b,
-    )
+    if b.rank != 2:
+        raise CompileError(f"the right operand has shape {list(b.shape)}, but must be a matrix")
+    if node.attribute("transA", 0) and a.rank > 1:
+        a = a.transpose(*range(a.rank - 2), -1, -2)
+    return a, b.transpose(1, 0) if node.attribute("transB", 0) else b
 
 
 def _times(node: Node, name: str, x: Tensor) -> Tensor:
@@ -56,14 +55,13 @@ def _times(node: Node, name: str, x: Tensor) -> Tensor:
 
 @converts("MatMul")
 def _matmul(node: Node) -> Tensor:
-    a, b = node.input(0), node.input(1)
-    return _without_vector_axes(_product(a, b), a, b)
+    return _product(node.input(0), node.input(1))
 
 
 @converts("Gemm")
 def _gemm(node: Node) -> Tensor:
-    y = _times(node, "alpha", _product(*_gemm_operands(node, node.input(0), node.input(1))))
-    bias = node.optional(2)
+    a, b = _gemm_operands(node, node.input(0), node.input(1))
+    y, bias = _times(node, "alpha", _product(a, b)), node.optional(2)
     return y if bias is None or node.attribute("beta", 1) == 0 else y + _times(node, "beta", bias)
 
 

@@ -30,7 +30,7 @@ def _half_pixel(i: np.ndarray, axis: _Axis) -> np.ndarray:
 
 def _half_pixel_symmetric(i: np.ndarray, axis: _Axis) -> np.ndarray:
     offset = axis.inputs / 2 * (1 - axis.outputs / (axis.scale * axis.inputs))
-    return offset + (i + 0.5) / axis.scale - 0.5
+    return (offset + _half_pixel(i.astype(np.float64), axis)).astype(np.float32)
 
 
 def _crop(i: np.ndarray, axis: _Axis) -> np.ndarray:

@@ -1,0 +1,108 @@
+"""The onnx package's own node tests, for every op that has a converter."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from qcompile.errors import CompileError
+from qcompile.frontends.onnx.converters import CONVERTERS
+from qcompile.frontends.tensor import RUN_TIME_TYPES
+from tests.frontends.checks import imported
+from tests.reference import evaluate
+
+QUANTIZATION_OPS = [
+    "ConvInteger",
+    "DequantizeLinear",
+    "DynamicQuantizeLinear",
+    "MatMulInteger",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QuantizeLinear",
+]
+# Every case of the casts is about a type that is not supported.
+OTHER_OPS = sorted(
+    {op for op in CONVERTERS if "." not in op} - {*QUANTIZATION_OPS, "Cast", "CastLike"}
+)
+
+# The inputs that decide a shape, and so must be constants.
+STATIC_INPUTS = {
+    **{op: [1] for op in CONVERTERS if op.startswith("Reduce")},
+    **{op: [1] for op in ("Expand", "Reshape", "Split", "Squeeze", "Tile", "Trilu", "Unsqueeze")},
+    "Dropout": [1, 2],
+    "Pad": [1, 3],
+    "Resize": [1, 2, 3],
+    "Slice": [1, 2, 3, 4],
+    "Upsample": [1],
+}
+# Parts of the names of cases that must be refused, and of the reason.
+REFUSED = {
+    **{f"test_{op}_3d": "1 or 2 spatial" for op in ("averagepool", "convtranspose", "maxpool")},
+    "training": "training mode",
+    "maxpool_with_argmax": "output 1 of a MaxPool",
+    "mod_mixed_sign_float": "remainder of floats",
+    "mod_float": "remainder of floats",
+    "pow_types_int": "must be float32",
+}
+# This wants log(1 + 3e-8) to three digits, which ONNX Runtime's float32 sum does not give either.
+NOT_MET = "logsoftmax_small_log_probability"
+
+
+@cache
+def all_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases(None)
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+def cases_of(op):
+    """(case, model, inputs by name, expected outputs) of the cases on tensors of our types."""
+    found = []
+    for case in all_cases():
+        graph = case.model.graph
+        if [node.op_type for node in graph.node] != [op] or NOT_MET in case.name:
+            continue
+        if not all(value.type.HasField("tensor_type") for value in graph.input):
+            continue
+        inputs, outputs = ([as_array(value) for value in side] for side in case.data_sets[0])
+        if any(array.dtype.name not in RUN_TIME_TYPES for array in inputs + outputs):
+            continue
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        model.opset_import[0].version = max(model.opset_import[0].version, 7)
+        feeds = {value.name: array for value, array in zip(graph.input, inputs)}
+        for index, name in enumerate(graph.node[0].input):
+            if name and index in STATIC_INPUTS.get(op, ()):
+                model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
+        found.append((case, model, feeds, outputs))
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("op", QUANTIZATION_OPS)
+def test_quantization_cases(op):
+    for case, model, feeds, expected in cases_of(op):
+        for actual, wanted in zip(
+            evaluate(imported(model), *feeds.values()), expected, strict=True
+        ):
+            np.testing.assert_array_equal(actual, wanted, case.name, strict=True)
+
+
+@pytest.mark.parametrize("op", OTHER_OPS)
+def test_other_cases(op):
+    for case, model, feeds, expected in cases_of(op):
+        reason = next((why for part, why in REFUSED.items() if part in case.name), None)
+        if reason:
+            with pytest.raises(CompileError, match=reason):
+                imported(model)
+            continue
+        for actual, wanted in zip(evaluate(imported(model), *feeds.values()), expected):
+            np.testing.assert_allclose(
+                actual, wanted, case.rtol, case.atol, err_msg=case.name, strict=True
+            )
