@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+import qcompile
 from qcompile.errors import CompileError
 from qcompile.frontends.onnx.converters import CONVERTERS
 from qcompile.frontends.tensor import RUN_TIME_TYPES
@@ -86,11 +87,13 @@ def cases_of(op):
 
 
 @pytest.mark.parametrize("op", QUANTIZATION_OPS)
-def test_quantization_cases(op):
+def test_quantization_cases_through_a_library(tmp_path, op):
     for case, model, feeds, expected in cases_of(op):
-        for actual, wanted in zip(
-            evaluate(imported(model), *feeds.values()), expected, strict=True
-        ):
+        source, library = tmp_path / f"{case.name}.onnx", tmp_path / f"{case.name}.so"
+        onnx.save(model, source)
+        qcompile.compile(source, library)
+        results = qcompile.load(library).run(feeds).values()
+        for actual, wanted in zip(results, expected, strict=True):
             np.testing.assert_array_equal(actual, wanted, case.name, strict=True)
 
 
