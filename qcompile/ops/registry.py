@@ -34,6 +34,9 @@ class Definition:
 
 DEFINITIONS: dict[str, Definition] = {}
 
+# Type rules are called through C++, which would turn an unknown exception into a RuntimeError.
+tvm.error.register_error(CompileError)
+
 
 def define_op(name: str, type_rule: TypeRule, definition: Definition) -> None:
     """Declares a Relax op that stock `relax.build` can run.
