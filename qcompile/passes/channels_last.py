@@ -40,7 +40,8 @@ def _sink_all(function: relax.Function) -> relax.Function:
     def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
         if graph.is_constant(graph.var):
             return None
-        return _sink(graph, call, wanted.get(graph.var), _LAYERS)
+        sunk = _sink(graph, graph.var, call, wanted.get(graph.var))
+        return None if sunk is graph.var else sunk
 
     return rewrite(function, rule)
 
@@ -73,31 +74,34 @@ def _wanted_orders(function: relax.Function) -> dict[relax.Expr, Order]:
     return wanted
 
 
-def _sink(
-    graph: Rewriter, call: relax.Call, wanted: Order | None, layers: int
-) -> relax.Expr | None:
+def _sink(graph: Rewriter, var: relax.Var, call: relax.Call, wanted: Order | None) -> relax.Expr:
     name = op_name(call)
     if name == PERMUTE:
         return axes.permute(graph, call.args[0], axes.order_of(call))
     if name == RESHAPE:
         return _reshape(graph, call, wanted)
-    if not (operands := _laid_out_operands(call)) or not layers:
-        return None
-    if order := _pending_order(graph, call, operands, wanted):
-        inner, after = _unpermuted(graph, call, operands, order)
-        return axes.permute(graph, _emit_sunk(graph, inner, layers), after)
-    inner = _unreshaped(graph, call, operands) if ops.DEFINITIONS[name].element else None
+    passed = _pass_permute(graph, var, wanted, _LAYERS)
+    return _pass_reshape(graph, var, _LAYERS) if passed is var else passed
+
+
+def _pass_permute(graph: Rewriter, x: relax.Expr, wanted: Order | None, layers: int) -> relax.Expr:
+    """`x` with its op moved ahead of a permutation, and of what lies before that; else `x`."""
+    call = graph.producer(x)
+    if not layers or not (operands := _laid_out_operands(call)):
+        return x
+    if not (order := _pending_order(graph, call, operands, wanted)):
+        return x
+    inner, after = _unpermuted(graph, call, operands, order)
+    return axes.permute(graph, _pass_reshape(graph, graph.emit(inner), layers - 1), after)
+
+
+def _pass_reshape(graph: Rewriter, x: relax.Expr, layers: int) -> relax.Expr:
+    """`x` with its op moved ahead of a reshape, and of what lies before that; else `x`."""
+    inner = _unreshaped(graph, graph.producer(x)) if layers else None
     if inner is None:
-        return None
-    return axes.reshape(graph, _emit_sunk(graph, inner, layers), shape_of(call))
-
-
-def _emit_sunk(graph: Rewriter, expr: relax.Expr, layers: int) -> relax.Expr:
-    tensor = graph.emit(expr)
-    if tensor is expr or graph.is_constant(tensor):
-        return tensor
-    sunk = _sink(graph, graph.producer(tensor), None, layers - 1)
-    return tensor if sunk is None else sunk
+        return x
+    passed = _pass_permute(graph, graph.emit(inner), None, layers - 1)
+    return axes.reshape(graph, passed, shape_of(x))
 
 
 def _reshape(graph: Rewriter, call: relax.Call, wanted: Order | None) -> relax.Expr:
@@ -128,8 +132,7 @@ def _pending_order(
     sources = [x for x in variable if len(shape_of(x)) == rank and graph.match(x, PERMUTE)]
     if not sources:
         # A pad goes next to the window that reads it, which can then absorb it.
-        worthwhile = wanted and op_name(call) == axes.PAD
-        return inverse(wanted) if wanted and worthwhile else None
+        return inverse(wanted) if wanted and op_name(call) == axes.PAD else None
     order = axes.order_of(graph.producer(max(sources, key=size_of)))
     free = all(
         x in sources or not axes.moves_data(axes.aligned_shape(x, rank), inverse(order))
@@ -176,9 +179,11 @@ def _with_axes_replaced(order: Order, replaced: list[int], count: int) -> Order:
     return tuple(sorted(parts).index(part) for part in parts)
 
 
-def _unreshaped(graph: Rewriter, call: relax.Call, operands: list[relax.Expr]) -> relax.Expr | None:
+def _unreshaped(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     """An elementwise call in the shape that its main operand was computed in."""
-    shape = shape_of(call)
+    if not op_name(call) or not ops.DEFINITIONS[op_name(call)].element:
+        return None
+    shape, operands = shape_of(call), _laid_out_operands(call)
     variable = [x for x in operands if not graph.is_constant(x)]
     if not variable or any(size_of(x) not in (1, math.prod(shape)) for x in variable):
         return None

@@ -10,17 +10,25 @@ from qcompile import ops
 from qcompile.graph import dtype_of, op_name, operands_of, value_of
 
 
-def quantized(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+def _to_codes(steps: np.ndarray, zero: np.ndarray) -> np.ndarray:
     limits = np.iinfo(zero.dtype)
-    with np.errstate(all="ignore"):
-        codes = np.rint(x / scale) + zero
     # `fmax` turns NaN into the lowest code.
-    return np.minimum(np.fmax(codes, limits.min), limits.max).astype(zero.dtype)
+    return np.minimum(np.fmax(np.rint(steps) + zero, limits.min), limits.max).astype(zero.dtype)
 
 
+@np.errstate(all="ignore")
+def quantized(x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    return _to_codes(x / scale, zero)
+
+
+@np.errstate(all="ignore")
+def requantized(sums: np.ndarray, multiplier: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    return _to_codes(sums.astype(np.float32) * multiplier, zero)
+
+
+@np.errstate(all="ignore")
 def dequantized(codes: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return (codes.astype(np.int64) - zero).astype(np.float32) * scale
+    return (codes.astype(np.int64) - zero).astype(np.float32) * scale
 
 
 def _pad(x: np.ndarray, pad_width: tuple[int, ...], pad_value: float, **_: object) -> np.ndarray:

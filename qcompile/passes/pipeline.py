@@ -6,6 +6,7 @@ from qcompile.passes.bias import fold_bias
 from qcompile.passes.channels_last import channels_last
 from qcompile.passes.common_subexpressions import merge_common_subexpressions
 from qcompile.passes.compact_parameters import compact_parameters
+from qcompile.passes.dead_channels import narrow_dead_channels
 from qcompile.passes.flatten import permute_flattened_weights
 from qcompile.passes.fold_constants import fold_constants
 from qcompile.passes.fold_padding import fold_padding
@@ -44,6 +45,7 @@ def optimize(module: tvm.IRModule, refusals: list[Refusal]) -> tvm.IRModule:
         integer_sums(),
         fold_bias(),
         requantize_sums(),
+        narrow_dead_channels(),
         fold_padding(),
         permute_flattened_weights(),
         merge_common_subexpressions(),

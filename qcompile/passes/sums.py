@@ -20,21 +20,33 @@ def spread(zero: relax.Expr) -> int:
     return max(limits.max - int(value.min()), int(value.max()) - limits.min)
 
 
+def _summed_axes(call: relax.Call) -> tuple[int, ...]:
+    return (1, 2, 3) if op_name(call) == ops.CONV2D else (-2,)
+
+
+def channel_bounds(call: relax.Call) -> np.ndarray | None:
+    """The lowest and highest sums in each channel of an integer product with literal weights."""
+    _, w, x_zero, w_zero = call.args
+    weights, zero, offset = value_of(w), value_of(w_zero), value_of(x_zero)
+    if weights is None or zero is None or offset is None:
+        return None
+    limits, centered = np.iinfo(offset.dtype), weights.astype(np.int16) - zero
+    least, most = limits.min - int(offset.max()), limits.max - int(offset.min())
+    positive, negative = (
+        part.sum(_summed_axes(call), np.int64, keepdims=op_name(call) == ops.MATMUL)
+        for part in (np.maximum(centered, 0), np.minimum(centered, 0))
+    )
+    return np.stack([positive * least + negative * most, positive * most + negative * least])
+
+
 def product_fits_int32(call: relax.Call, bias: np.ndarray | int = 0) -> bool:
     """Whether an integer convolution or matmul, plus `bias`, stays within int32 for any input."""
     _, w, x_zero, w_zero = call.args
-    summed = (1, 2, 3) if op_name(call) == ops.CONV2D else (-2,)
-    room = INT32_MAX - np.abs(np.asarray(bias, np.float64))
-    terms = math.prod(shape_of(w)[axis] for axis in summed)
-    if terms * spread(x_zero) * spread(w_zero) <= room.min():
+    terms = math.prod(shape_of(w)[axis] for axis in _summed_axes(call))
+    if terms * spread(x_zero) * spread(w_zero) + np.abs(bias).max() <= INT32_MAX:
         return True
-    weights, zero = value_of(w), value_of(w_zero)
-    if weights is None or zero is None:
-        return False
-    totals = np.abs(weights.astype(np.int16) - zero).sum(
-        summed, np.int64, keepdims=len(summed) == 1
-    )
-    return bool(np.all(totals * spread(x_zero) <= room))
+    bounds = channel_bounds(call)
+    return bounds is not None and all(np.abs(end + bias).max() <= INT32_MAX for end in bounds)
 
 
 def split_bias(graph: Rewriter, sums: relax.Expr) -> tuple[relax.Expr, np.ndarray] | None:

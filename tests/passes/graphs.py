@@ -14,6 +14,7 @@ from qcompile.graph import (
     shape_of,
     signature_of,
 )
+from qcompile.passes.pipeline import optimize
 from tests.reference import evaluate
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -141,3 +142,7 @@ def checked(transform, module, *inputs, atol=0):
         assert (new.shape, new.dtype) == (old.shape, old.dtype)
         np.testing.assert_allclose(new.astype(float), old.astype(float), rtol=0, atol=atol)
     return result
+
+
+def optimized(module, *inputs, atol=0):
+    return checked(lambda module: optimize(module, []), module, *inputs, atol=atol)
