@@ -5,9 +5,10 @@ import pytest
 from qcompile.frontends import read_model
 from qcompile.graph import bindings_of, dtype_of, op_name, operands_of, results_of, value_of
 from qcompile.passes.pipeline import optimize
+from tests.onnx_models import SHARED
 from tests.passes.graphs import Net, calls, optimized, run_time_ops
 
-SHARED = Path(__file__).parents[3] / "shared" / "models"
+MODELS = SHARED / "models"
 CACHE = Path.home() / ".cache" / "qcompile-models"
 
 
@@ -41,10 +42,10 @@ def test_a_long_graph_needs_no_deep_recursion():
 @pytest.mark.parametrize(
     "path",
     [
-        SHARED / "amd_retinaface_qdq.onnx",
-        SHARED / "micro_kws_m_qdq.onnx",
-        SHARED / "micro_kws_m_qoperator.onnx",
-        SHARED / "mobilenetv2-12-int8.onnx",
+        MODELS / "amd_retinaface_qdq.onnx",
+        MODELS / "micro_kws_m_qdq.onnx",
+        MODELS / "micro_kws_m_qoperator.onnx",
+        MODELS / "mobilenetv2-12-int8.onnx",
         CACHE / "resnet18_qdq.onnx",
         CACHE / "resnet50_qdq.onnx",
     ],
