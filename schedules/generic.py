@@ -28,7 +28,9 @@ def lower(group: Group, program: Program) -> Lowered:
         merge = partial(_merge_axes, runs, len(group.shape))
         outputs = group.finish(kernel, merge(group.shape), None, reshape=merge)
     else:
-        outputs = group.finish(kernel, group.shape, group.tensor(kernel, group.anchor))
+        anchor, rank = group.tensor(kernel, group.anchor), len(group.shape)
+        # A scalar is seen as one element, so that there is a loop to mark.
+        outputs = group.finish(kernel, group.shape or (1,), lambda *i: anchor(*i[:rank]))
     results = kernel.call(outputs, partial(schedule, program.target))
     return Lowered(results, kernel.name)
 

@@ -8,7 +8,6 @@ from tvm import ir, relax, s_tir, te, tirx
 
 from qcompile.graph import GraphBuilder, Shape, dtype_of, shape_of
 from qcompile.ops.registry import extents
-from qcompile.schedules.strips import cut_into_strips
 from qcompile.targets import Target
 
 
@@ -56,9 +55,8 @@ class Program:
                 return symbol
         sch = s_tir.Schedule(plain, enable_check=False)
         schedule(sch)
-        scheduled = cut_into_strips(sch.mod["main"])
         symbol = ir.GlobalVar(f"{name}_{len(self.functions)}")
-        self.functions[symbol] = scheduled.with_attr("global_symbol", symbol.name_hint)
+        self.functions[symbol] = sch.mod["main"].with_attr("global_symbol", symbol.name_hint)
         relax.expr._update_type(symbol, plain.ty)
         similar.append((plain, symbol))
         return symbol

@@ -7,7 +7,9 @@ a shorter vector before each cut and at the end.
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
@@ -23,30 +25,56 @@ def vectorize(sch: s_tir.Schedule, loop: LoopRV, lanes: int, cuts: Iterable[int]
     sch.annotate(loop, _CUTS, sorted({0, extent, *(cut for cut in cuts if 0 < cut < extent)}))
 
 
-def cut_into_strips(function: tirx.PrimFunc) -> tirx.PrimFunc:
+@tirx.transform.prim_func_pass(opt_level=0, name="CutIntoStrips")
+def cut_into_strips(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
+    """Runs once blocks are lowered. Without it, marked loops are plain scalar ones."""
+
     def replace(loop: tirx.For) -> tirx.Stmt:
         return tirx.stmt_seq(*_strips(loop)) if _LANES in loop.annotations else loop
 
-    body = tvm_ffi.structural_map(function.body, [(tirx.For, replace)])
-    return s_tir.renew_defs(function.with_body(body))
+    return function.with_body(tvm_ffi.structural_map(function.body, [(tirx.For, replace)]))
 
 
 def _strips(loop: tirx.For) -> Iterator[tirx.Stmt]:
     lanes = int(loop.annotations[_LANES])
-
-    def vector(start: ir.Expr | int, length: int) -> tirx.Stmt:
-        lane = tirx.Var("lane", "int32")
-        position = start + lane
-        body = tvm_ffi.structural_map(
-            loop.body, [(ir.Var, lambda var: position if var.same_as(loop.loop_var) else var)]
-        )
-        return tirx.For(lane, 0, length, tirx.ForKind.VECTORIZED, body)
-
     for start, end in pairwise(map(int, loop.annotations[_CUTS])):
         whole, rest = divmod(end - start, lanes)
         if whole:
             strip = tirx.Var("strip", "int32")
             kind = loop.kind if whole > 1 else tirx.ForKind.SERIAL
-            yield tirx.For(strip, 0, whole, kind, vector(start + strip * lanes, lanes))
+            yield tirx.For(strip, 0, whole, kind, _vector(loop, start + strip * lanes, lanes))
         if rest:
-            yield vector(end - rest, rest)
+            yield _vector(loop, end - rest, rest)
+
+
+def _vector(loop: tirx.For, start: ir.Expr | int, length: int) -> tirx.Stmt:
+    """`length` iterations of `loop` as one vector.
+
+    Named values go through small buffers, which LLVM keeps in registers. TVM's analyzer would
+    expand each name into its value, in a time that is exponential in the length of a chain.
+    """
+    lane = tirx.Var("lane", "int32")
+    allocations: list[tirx.Stmt] = []
+
+    def without_names(store: tirx.BufferStore) -> tirx.Stmt:
+        stores = []
+
+        def spill(let: tirx.Let) -> ir.Expr:
+            buffer = tirx.decl_buffer([length], str(let.var.ty), "named", layout=None)
+            allocations.append(tirx.AllocBuffer(buffer))
+            stores.append(tirx.BufferStore(buffer, visit(let.value), [lane]))
+            return visit(_substitute(let.body, let.var, tirx.BufferLoad(buffer, [lane])))
+
+        def visit(node: Any) -> Any:
+            return tvm_ffi.structural_map(node, [(tirx.Let, spill)], order="pre")
+
+        last = visit(store)
+        return tirx.stmt_seq(*stores, last)
+
+    body = _substitute(loop.body, loop.loop_var, start + lane)
+    body = tvm_ffi.structural_map(body, [(tirx.BufferStore, without_names)])
+    return tirx.stmt_seq(*allocations, tirx.For(lane, 0, length, tirx.ForKind.VECTORIZED, body))
+
+
+def _substitute(node: Any, var: ir.Var, value: ir.Expr) -> Any:
+    return tvm_ffi.structural_map(node, [(ir.Var, lambda seen: value if seen.same_as(var) else seen)])

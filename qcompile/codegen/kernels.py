@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.build import codegen_build
 
 from qcompile.codegen.stages import Kernel, split_stages
+from qcompile.schedules.strips import cut_into_strips
 from qcompile.targets import Target
 
 
@@ -45,8 +46,9 @@ def _lowering() -> tvm.transform.Pass:
             s_tir.transform.ConvertBlocksToOpaque(),
             s_tir.transform.CompactBufferAllocation(),
             s_tir.transform.LowerMatchBuffer(),
-            s_tir.transform.StmtSimplify(),
             s_tir.transform.LowerOpaqueBlock(),
+            cut_into_strips,
+            tirx.transform.StmtSimplify(),
             tirx.transform.FlattenBuffer(),
             tirx.transform.NarrowDataType(32),
             s_tir.transform.LoopPartition(),

@@ -6,7 +6,7 @@ from itertools import product
 from operator import add
 from typing import Any
 
-from tvm import ir, relax, te
+from tvm import ir, relax, te, tirx
 
 from qcompile.errors import CompileError
 from qcompile.graph import Shape, dtype_of, shape_of
@@ -95,7 +95,7 @@ def max_pool_expression(x: te.Tensor, **attributes: Any) -> te.Tensor:
     window = Window(*(attributes[key] for key in ("pool_size", "strides", "padding", "dilation")))
     outside = lowest(str(x.dtype))
     return _pool(
-        x, window, lambda at, tap: window.read(x, at, tap, outside), rounding.larger, reduce_max
+        x, window, lambda at, tap: window.read(x, at, tap, outside), tirx.Max, reduce_max
     )
 
 

@@ -36,11 +36,15 @@ def product(a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 def larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """The maximum, and `a` on a tie or a NaN."""
+    if "int" in scalar_type(a):
+        return tirx.Max(a, b)
     return let(a, lambda x: let(b, lambda y: tirx.Select(x < y, y, x)))
 
 
 def smaller(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """The minimum, and `a` on a tie or a NaN."""
+    if "int" in scalar_type(a):
+        return tirx.Min(a, b)
     return let(a, lambda x: let(b, lambda y: tirx.Select(y < x, y, x)))
 
 
