@@ -56,7 +56,7 @@ def to_code(steps: ir.Expr, zero: ir.Expr) -> ir.Expr:
     dtype = scalar_type(zero)
     limits = np.iinfo(dtype)
     # The lower bound keeps the sum positive and catches NaN; it also parts a product from the sum.
-    bits = tirx.reinterpret("int32", larger(f32(-(2**17)), steps) + f32(_MAGIC))
+    bits = tirx.reinterpret("int32", larger(f32(-(2**17)), steps) + f32(float(_MAGIC)))
     code = bits + (zero.astype("int32") - int(_MAGIC.view(np.int32)))
     return tirx.Max(tirx.Min(code, int(limits.max)), int(limits.min)).astype(dtype)
 
