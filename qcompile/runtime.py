@@ -47,6 +47,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> "Model":
     """Loads a library and packs its weights.
 
     `threads` defaults to QCOMPILE_THREADS, or else to the cores that this process may use.
+    It is never more than the cores in the affinity mask.
     """
     count = _thread_count(threads)
     library = _Library(Path(path))
@@ -125,7 +126,7 @@ class Model:
     def _run(self, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
         # This is the cost of every call, hence plain loops and no helpers.
         arrays: list[np.ndarray] = []
-        key: list[object] = []
+        key: list[Any] = []
         for value in inputs:
             array = np.asarray(value, order="C")
             arrays.append(array)

@@ -1,9 +1,9 @@
 import pytest
 
 from qcompile.cli import main
-from tests.library.conftest import library
+from tests.library.conftest import library, wide_library
 
-__all__ = ["library"]
+__all__ = ["library", "wide_library"]
 
 
 @pytest.fixture

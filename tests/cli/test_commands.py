@@ -53,14 +53,14 @@ def test_wrong_files_are_named(tmp_path, library, fails, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["in.npz"]
 
 
-def test_bench_reports_each_variant(library, succeeds, monkeypatch):
+def test_bench_reports_each_variant(wide_library, succeeds, monkeypatch):
     monkeypatch.setattr(bench, "SECONDS", 0)
     monkeypatch.setattr(bench, "WARM_UP_SECONDS", 0)
-    result = json.loads(succeeds("bench", library, "--threads", 3, "--json"))
+    result = json.loads(succeeds("bench", wide_library, "--threads", 3, "--json"))
     assert result["threads"] == 3
     assert [variant["shapes"] for variant in result["variants"]] == [{"x": [4, 16]}, {"x": [7, 16]}]
     assert all(0 < v["min_ms"] <= v["median_ms"] <= v["p90_ms"] for v in result["variants"])
-    assert "'x' [7, 16]: median " in succeeds("bench", library)
+    assert "'x' [7, 16]: median " in succeeds("bench", wide_library)
 
 
 def test_targets(succeeds):

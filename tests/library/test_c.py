@@ -51,7 +51,7 @@ def test_a_cpu_that_lacks_a_feature(tmp_path, cpu, target, missing):
     assert not missing or f"lacks {missing}, which the target {target} needs" in result.stderr
 
 
-def test_wrong_arguments(tmp_path, library):
+def test_wrong_arguments(tmp_path, wide_library):
     source = r"""
 #include <stdio.h>
 #include "model.h"
@@ -84,7 +84,7 @@ int main(void) {
   model_free(other);
 }
 """
-    assert run(build_c(source, tmp_path / "p", *linked_with(library))).stdout.splitlines() == [
+    assert run(build_c(source, tmp_path / "p", *linked_with(wide_library))).stdout.splitlines() == [
         "1 threads is -1, but must be from 1 to 1024",
         "0 ",
         "0 ",

@@ -9,7 +9,7 @@ from tvm import te
 import qcompile
 from qcompile.codegen.kernels import build_kernel, write_kernel
 from qcompile.targets import find_target
-from tests.library.lowered import Lowered, in_parallel, ramp, write
+from tests.library.lowered import Lowered, in_parallel, ramp, write, write_for_many_cores
 
 THREADS = (1, 2, 3, 7)
 
@@ -77,7 +77,7 @@ def passes_graph(columns, schedule):
 )
 def test_loop_structures(tmp_path, schedule, columns):
     graph, y = passes_graph(columns, schedule)
-    write(tmp_path / "m.so", graph.module({"y": y}))
+    write_for_many_cores(tmp_path / "m.so", graph.module({"y": y}))
     x = ramp(3, 11, columns)
     for threads in THREADS:
         y = qcompile.load(tmp_path / "m.so", threads)(x)
@@ -112,10 +112,13 @@ def test_loops_of_any_extent_are_covered(tmp_path):
         k = te.reduce_axis((0, 64))
         return lambda t: te.compute((extent,), lambda i: te.sum(t[i, k], k))
 
-    write(tmp_path / "m.so", graph.module({str(n): graph.call(row_sums(n), x) for n in extents}))
+    write_for_many_cores(
+        tmp_path / "m.so", graph.module({str(n): graph.call(row_sums(n), x) for n in extents})
+    )
     random = np.random.default_rng(0)
     for threads in (*THREADS, 40):
         model = qcompile.load(tmp_path / "m.so", threads)
+        assert model.threads == threads
         for _ in range(200):
             x = random.integers(-99, 99, (300, 64), np.int32)
             assert [y.tolist() for y in model(x)] == [x[:n].sum(1).tolist() for n in extents]

@@ -69,8 +69,8 @@ def test_errors_say_what_was_expected(library, call, kind, message):
     assert message in str(error.value)
 
 
-def test_a_context_outlives_its_model(library):
-    model = qcompile.load(library, threads=3)
+def test_a_context_outlives_its_model(wide_library):
+    model = qcompile.load(wide_library, threads=3)
     same, single = model.context(), model.context(threads=1)
     del model
     gc.collect()

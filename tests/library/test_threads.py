@@ -11,7 +11,7 @@ import pytest
 
 import qcompile
 from qcompile.codegen.sources import C_FOLDER
-from tests.library.lowered import Lowered, ramp, write
+from tests.library.lowered import Lowered, ramp, write_for_many_cores
 from tests.library.programs import build_c, python, run
 
 
@@ -23,9 +23,9 @@ def worker_folders():
     }
 
 
-def test_calls_from_many_threads(library):
-    model = qcompile.load(library, 2)
-    contexts = [model, model, model.context(), qcompile.load(library, 3)]
+def test_calls_from_many_threads(wide_library):
+    model = qcompile.load(wide_library, 2)
+    contexts = [model, model, model.context(), qcompile.load(wide_library, 3)]
 
     def call(index):
         x = ramp(7, 16) * index
@@ -35,9 +35,9 @@ def test_calls_from_many_threads(library):
         assert all(pool.map(call, range(8)))
 
 
-def test_workers_are_not_pinned_and_sleep_after_a_call(library):
+def test_workers_are_not_pinned_and_sleep_after_a_call(wide_library):
     others = worker_folders()
-    model = qcompile.load(library, 3)
+    model = qcompile.load(wide_library, 3)
     workers = worker_folders() - others
     assert len(workers) == 2
     assert all(os.sched_getaffinity(int(w.name)) == os.sched_getaffinity(0) for w in workers)
@@ -50,24 +50,24 @@ def test_workers_are_not_pinned_and_sleep_after_a_call(library):
                 time.sleep(0.01)
 
 
-def test_the_default_count_follows_the_affinity_mask(library, monkeypatch):
+def test_the_count_follows_the_affinity_mask(library, monkeypatch):
     monkeypatch.delenv("QCOMPILE_THREADS", raising=False)
     cores = os.sched_getaffinity(0)
     assert 1 <= qcompile.load(library).threads <= len(cores)
     os.sched_setaffinity(0, [min(cores)])
     try:
-        assert qcompile.load(library).threads == 1
+        assert qcompile.load(library).threads == qcompile.load(library, 8).threads == 1
     finally:
         os.sched_setaffinity(0, cores)
 
 
-def test_the_count_from_the_environment(library, monkeypatch):
+def test_the_count_from_the_environment(wide_library, monkeypatch):
     monkeypatch.setenv("QCOMPILE_THREADS", "5")
-    assert (qcompile.load(library).threads, qcompile.load(library, 2).threads) == (5, 2)
+    assert (qcompile.load(wide_library).threads, qcompile.load(wide_library, 2).threads) == (5, 2)
     for wrong in ("0", "two", "3x", "99999999999"):
         monkeypatch.setenv("QCOMPILE_THREADS", wrong)
         with pytest.raises(qcompile.LoadError, match=f'QCOMPILE_THREADS is "{wrong}"'):
-            qcompile.load(library)
+            qcompile.load(wide_library)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_container_quotas(core_counter, tmp_path, monkeypatch, groups, files, co
     assert run(core_counter, check=False).returncode == cores
 
 
-def test_forks_in_the_middle_of_calls_and_after_unloading(library):
+def test_forks_in_the_middle_of_calls_and_after_unloading(wide_library):
     script = """
 import os, sys, threading, numpy, qcompile
 
@@ -143,7 +143,7 @@ del model
 assert sys.argv[1] not in open("/proc/self/maps").read()
 in_child(lambda: True)
 """
-    assert python(script, library).returncode == 0
+    assert python(script, wide_library).returncode == 0
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -158,7 +158,7 @@ unsigned swap(unsigned mode) {
     swap = ctypes.CDLL(str(build_c(source, tmp_path / "mode.so", "-shared"))).swap
     graph = Lowered()
     y = graph.map(lambda a: a * a, graph.input("x", (64, 4096), "float32"))
-    write(tmp_path / "m.so", graph.module({"y": y}))
+    write_for_many_cores(tmp_path / "m.so", graph.module({"y": y}))
     x = np.random.default_rng(0).standard_normal((64, 4096), np.float32)
     x[:, ::2] *= 1e-20  # the squares are subnormal
 

@@ -146,6 +146,9 @@ static qcompile_status create(qc_weights *weights, int threads, qc_session **res
   if (threads < 1 || threads > QC_MOST_THREADS)
     return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "threads is %d, but must be from 1 to %d", threads,
                    QC_MOST_THREADS);
+  /* Further threads could only take turns on the same cores, and hold each other up. */
+  int cores = qc_cores_in_mask();
+  if (threads > cores) threads = cores;
   qc_session *session = malloc(sizeof *session);
   if (!session) return no_memory(error);
   *session = (qc_session){.turn = PTHREAD_MUTEX_INITIALIZER,

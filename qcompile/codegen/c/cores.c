@@ -41,10 +41,13 @@ static int within_quota(int cores, char *group, bool version_1) {
   }
 }
 
-int qc_usable_cores(void) {
+int qc_cores_in_mask(void) {
   cpu_set_t mask[8]; /* the kernel refuses a mask that is smaller than its own */
-  int cores = sched_getaffinity(0, sizeof mask, mask) ? 1 : CPU_COUNT_S(sizeof mask, mask);
+  return sched_getaffinity(0, sizeof mask, mask) ? 1 : CPU_COUNT_S(sizeof mask, mask);
+}
 
+int qc_usable_cores(void) {
+  int cores = qc_cores_in_mask();
   FILE *groups = fopen(QC_ROOT "/proc/self/cgroup", "re");
   char line[PATH_MAX];
   while (groups && fgets(line, sizeof line, groups)) { /* number:controllers:group */

@@ -41,7 +41,6 @@ typedef struct {
 
 struct qc_pool {
   int count, started; /* both include the caller */
-  int64_t spin_ns;
   APART qc_memory memory;
   APART uint64_t first_ticket; /* of the next routine; a multiple of the model's step count */
   APART _Atomic uint64_t ticket;
@@ -56,8 +55,8 @@ typedef struct {
 } qc_wait;
 
 /* One turn of a waiting loop. Returns about how long the loop has waited. */
-static int64_t wait_a_moment(const qc_pool *pool, qc_wait *wait) {
-  if (pool->spin_ns && ++wait->spins % SPINS_PER_CLOCK_READING) {
+static int64_t wait_a_moment(qc_wait *wait) {
+  if (++wait->spins % SPINS_PER_CLOCK_READING) {
     qc_cpu_relax();
     return 0;
   }
@@ -65,7 +64,7 @@ static int64_t wait_a_moment(const qc_pool *pool, qc_wait *wait) {
   clock_gettime(CLOCK_MONOTONIC, &time);
   int64_t now = time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
   if (!wait->since) wait->since = now;
-  if (now - wait->since >= pool->spin_ns) sched_yield();
+  if (now - wait->since >= SPIN_NS) sched_yield();
   return now - wait->since;
 }
 
@@ -115,7 +114,7 @@ static uint64_t await_ticket(qc_pool *pool, uint64_t last) {
   qc_wait wait = {0};
   uint64_t ticket;
   while ((ticket = atomic_load(&pool->ticket)) == last) {
-    if (wait_a_moment(pool, &wait) < AWAKE_NS) continue;
+    if (wait_a_moment(&wait) < AWAKE_NS) continue;
     uint32_t alarm = atomic_fetch_or(&pool->alarm, 1) | 1;
     if (atomic_load(&pool->ticket) == last)
       syscall(SYS_futex, &pool->alarm, FUTEX_WAIT_PRIVATE, alarm, NULL, NULL, 0);
@@ -162,7 +161,7 @@ void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory)
     due += step->extent;
     for (int owner = 0; owner < pool->count && (!owner || atomic_load(&pool->done) != due); owner++)
       due -= run_share(pool, ticket, step, owner, 0);
-    for (qc_wait wait = {0}; atomic_load(&pool->done) != due;) wait_a_moment(pool, &wait);
+    for (qc_wait wait = {0}; atomic_load(&pool->done) != due;) wait_a_moment(&wait);
   }
   qc_leave_float_mode(float_mode);
 }
@@ -174,8 +173,6 @@ qc_pool *qc_pool_create(int threads) {
   memset(pool, 0, size);
   pool->count = threads;
   pool->started = 1;
-  /* With too few cores, the thread that is waited for may need this one's. */
-  pool->spin_ns = threads > 1 && threads <= qc_usable_cores() ? SPIN_NS : 0;
   return pool;
 }
 

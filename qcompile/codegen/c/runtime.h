@@ -115,6 +115,7 @@ void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory)
 
 /* cores.c */
 
+int qc_cores_in_mask(void);
 /* The cores that the affinity mask and the cgroup's quota allow. */
 int qc_usable_cores(void);
 
