@@ -22,6 +22,7 @@ ALIGNMENT = 64
 # Small buffers stay on the stack, where LLVM can turn them into registers.
 LARGEST_STACK_BUFFER = 8 * 1024
 STACK_PER_STAGE = 64 * 1024
+A_FEW_REGISTERS = 512  # bytes; such a buffer vanishes, so it does not count against the stack
 
 
 @dataclass(frozen=True)
@@ -168,10 +169,11 @@ def _place_allocations(body: tirx.Stmt) -> tuple[tirx.Stmt, list[ir.Var]]:
     def place(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         nonlocal stack_left
         buffer, size = allocation.buffer, _bytes_of(allocation.buffer)
-        if not 0 < size <= min(LARGEST_STACK_BUFFER, stack_left):
+        cost = size if size > A_FEW_REGISTERS else 0
+        if not 0 < size <= LARGEST_STACK_BUFFER or cost > stack_left:
             private.append(buffer)
             return tirx.Evaluate(0)
-        stack_left -= size
+        stack_left -= cost
         return allocation if size < ALIGNMENT else _aligned_on_stack(buffer)
 
     def serialize(loop: tirx.For) -> tirx.For:
