@@ -59,8 +59,15 @@ def _not(x: ir.Expr) -> ir.Expr:
     return (x.astype("int32") ^ 1).astype("bool")
 
 
+def _equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    # TVM would compare vectors of booleans with a float instruction.
+    if scalar_type(a) == "bool":
+        return tirx.EQ(a.astype("int32"), b.astype("int32"))
+    return tirx.EQ(a, b)
+
+
 def _not_equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    return _not(tirx.EQ(a, b))
+    return _not(_equal(a, b))
 
 
 def _astype(x: ir.Expr, dtype: object) -> ir.Expr:
@@ -107,7 +114,7 @@ _ELEMENTS: dict[str, Callable[..., ir.Expr]] = {
     "sigmoid": transcendental.sigmoid,
     "tanh": transcendental.tanh,
     "erf": transcendental.erf,
-    "equal": tirx.EQ,
+    "equal": _equal,
     "not_equal": _not_equal,
     "less": tirx.LT,
     "less_equal": tirx.LE,
@@ -116,7 +123,7 @@ _ELEMENTS: dict[str, Callable[..., ir.Expr]] = {
     "isnan": lambda x: let(x, tirx.isnan),
     "logical_and": tirx.And,
     "logical_or": tirx.Or,
-    "logical_xor": tirx.NE,
+    "logical_xor": _not_equal,
     "logical_not": _not,
     "where": tirx.Select,
     "astype": _astype,

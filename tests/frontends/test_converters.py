@@ -37,7 +37,7 @@ CASES = [
     *each("Add Sub Mul Div Mod Max Min", INTEGERS, np.int32([5, -5, 1, -1, 3, -7])),
     case("Mod", INTEGERS, np.int32(-5), fmod=1),
     *each("Max Min Sum Mean", X, Fed(5, 1), weights(6)),
-    *each("And Or Xor", FLAGS, Fed(6, dtype="bool")),
+    *each("And Or Xor Equal", FLAGS, Fed(6, dtype="bool")),
     case("Not", FLAGS),
     case("Where", FLAGS, X, -1.0),
     *[case("Pow", X, power) for power in (1.0, 2.0, 3, -2.0, 0.0)],
