@@ -11,6 +11,7 @@ Where one band is the whole image, the threads share its staging and then its ti
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -101,7 +102,9 @@ def _pack(
 ) -> Packed:
     inputs = runs.geometry.group_inputs
 
-    def term(kernel: Kernel, weights: ir.Expr, output: ir.Expr, step: list, k: int) -> ir.Expr:
+    def term(
+        kernel: Kernel, weights: ir.Expr, output: ir.Expr, step: Sequence[ir.Expr], k: int
+    ) -> ir.Expr:
         row, run, position = step[0], step[1], step[2] * runs.depth + k
         tap = row, run + position // inputs, position % inputs
         return zero_beyond(position, runs.length, operands.weight(kernel, weights, output, *tap))
@@ -153,24 +156,23 @@ def _declare(
     if not operands.centers_weights:
         of_windows = window_sums(group.kernel(kernel.program, "window_sums"), problem)
 
+    sums = epilogue.store_tiles(raw)
+
     def total(band: ir.Expr, p: ir.Expr, block: ir.Expr, c: ir.Expr) -> ir.Expr:
-        weights = problem.weight_set(band // per_image)
-        column, pixel = (block, c // channels.panel, c % channels.panel), band * pixels + within(p)
-        value = raw(band, p, *column)
+        weights, pixel = problem.weight_set(band // per_image), band * pixels + p
+        value = sums(band, p, block, c)
         if not problem.is_float:
-            value -= epilogue.zero_point_term(kernel, operands, packed, pixel, weights, *column)
+            value -= epilogue.zero_point_term(kernel, operands, packed, pixel, weights, block, c)
         if not operands.centers_weights:
             of_window = kernel.read(of_windows, (bands * pixels, geometry.groups))
-            w_zero = operands.w_zero(kernel, weights, channels.output(block, c))
+            w_zero = operands.w_zero(kernel, weights, block * channels.block + c)
             value -= w_zero.astype("int32") * of_window(pixel, group_of(block))
         return value
 
-    width = channels.panels * channels.panel
-    sums = compute((bands, padded_pixels, channels.blocks, width), total, "sums")
     return group.finish(
         kernel,
         (bands, pixels, channels.blocks, channels.block),
-        sums,
+        total,
         lambda band, p, block, c: epilogue.index_of(
             group, band * pixels + p, block * channels.block + c
         ),

@@ -5,6 +5,7 @@ outputs share those words, which are built in registers from a padded band of th
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -48,7 +49,9 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     knobs = default_knobs(geometry, dot, program.target, program.threads)
     channels = Channels(geometry.outputs, knobs.block, dot.lanes)
 
-    def term(kernel: Kernel, _: ir.Expr, output: ir.Expr, step: list, k: int) -> ir.Expr:
+    def term(
+        kernel: Kernel, _: ir.Expr, output: ir.Expr, step: Sequence[ir.Expr], k: int
+    ) -> ir.Expr:
         row = step[0] * dot.depth + k
         weight = operands.weight(kernel, 0, output, row, step[1], 0)
         return zero_beyond(row, geometry.window.size[0], weight)
@@ -130,24 +133,18 @@ def _declare(
 
     raw = compute((bands, knobs.rows, columns, *channels.shape), dots, "dots")
 
-    def total(band: ir.Expr, row: ir.Expr, column: ir.Expr, block: ir.Expr, c: ir.Expr) -> ir.Expr:
-        position = block, c // dot.lanes, c % dot.lanes
-        value = raw(band, row, column, *position)
-        if problem.is_float:
-            return value
-        return value - epilogue.zero_point_term(kernel, operands, packed, 0, 0, *position)
+    sums = epilogue.store_tiles(raw)
 
-    sums = compute((bands, knobs.rows, columns, channels.blocks, width), total, "sums")
+    def total(*index: ir.Expr) -> ir.Expr:
+        if problem.is_float:
+            return sums(*index)
+        return sums(*index) - epilogue.zero_point_term(kernel, operands, packed, 0, 0, *index[-2:])
+
     return group.finish(
         kernel,
         (bands, knobs.rows, geometry.columns, channels.blocks, channels.block),
-        sums,
-        lambda band, row, column, block, c: [
-            band // (geometry.rows // knobs.rows),
-            band % (geometry.rows // knobs.rows) * knobs.rows + row,
-            column,
-            block * channels.block + c,
-        ],
+        total,
+        partial(epilogue.index_in_band, geometry, knobs.rows, channels),
     )
 
 

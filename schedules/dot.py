@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from operator import or_
+from typing import no_type_check
 
 import numpy as np
 from tvm import ir, s_tir, tirx
@@ -61,79 +62,72 @@ def float_dot(lanes: int) -> Dot:
 @cache
 def broadcast_intrinsic(dot: Dot) -> str:
     """The name of the intrinsic in which all lanes share one run of `depth` activations."""
-    n, depth, x_type, word = dot.lanes, dot.depth, dot.x_type, dot.word_type
 
-    def run(x: tirx.Buffer) -> ir.Expr:
-        return x[0] if depth == 1 else tirx.reinterpret(word, x.vload([0], f"{x_type}x{depth}"))
+    def words(x: tirx.Buffer) -> ir.Expr:
+        run = x.vload([0], f"{dot.x_type}x{dot.depth}") if dot.depth > 1 else x.vload([0])
+        return tirx.Broadcast(tirx.reinterpret(dot.word_type, run), dot.lanes)
 
-    @T.prim_func(s_tir=True)
-    def meaning(
-        x: T.Buffer((depth,), x_type, offset_factor=1),  # type: ignore[valid-type]
-        w: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-        sums: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-    ) -> None:
-        with T.sblock("root"):
-            T.reads(sums[0:n], x[0:depth], w[0:n])
-            T.writes(sums[0:n])
-            for lane, term in T.grid(n, depth):
-                with T.sblock("update"):
-                    i, k = T.axis.remap("SR", [lane, term])
-                    sums[i] = sums[i] + x[k].astype(word) * dot.part(w[i], k, dot.w_type)
+    def operand(x: tirx.Buffer, _: ir.Expr, k: ir.Expr) -> ir.Expr:
+        return x.vload([k]).astype(dot.word_type)
 
-    @T.prim_func(s_tir=True)
-    def code(
-        x: T.Buffer((depth,), x_type, offset_factor=1),  # type: ignore[valid-type]
-        w: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-        sums: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-    ) -> None:
-        with T.sblock("root"):
-            T.reads(sums[0:n], x[0:depth], w[0:n])
-            T.writes(sums[0:n])
-            # One expression, since a named temporary would be allocated.
-            sums[T.ramp(0, 1, n)] = dot.emit(
-                sums[T.ramp(0, 1, n)], T.Broadcast(run(x), n), w[T.ramp(0, 1, n)]
-            )
-
-    return _register(f"{dot.name}.broadcast", meaning, code)
+    return _register("broadcast", dot, dot.depth, dot.x_type, operand, words)
 
 
 @cache
 def lanewise_intrinsic(dot: Dot) -> str:
     """The name of the intrinsic in which each lane has its own word of activations."""
+
+    def words(x: tirx.Buffer) -> ir.Expr:
+        return x.vload([0], f"{dot.word_type}x{dot.lanes}")
+
+    def operand(x: tirx.Buffer, lane: ir.Expr, k: ir.Expr) -> ir.Expr:
+        return dot.part(x.vload([lane]), k, dot.x_type)
+
+    return _register("lanewise", dot, dot.lanes, dot.word_type, operand, words)
+
+
+@no_type_check
+def _register(
+    kind: str,
+    dot: Dot,
+    x_size: int,
+    x_type: str,
+    operand: Callable[[tirx.Buffer, ir.Expr, ir.Expr], ir.Expr],
+    words: Callable[[tirx.Buffer], ir.Expr],
+) -> str:
     n, depth, word = dot.lanes, dot.depth, dot.word_type
 
     @T.prim_func(s_tir=True)
     def meaning(
-        x: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-        w: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-        sums: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
+        x: T.Buffer((x_size,), x_type, offset_factor=1),
+        w: T.Buffer((n,), word, offset_factor=1),
+        sums: T.Buffer((n,), word, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
-            T.reads(sums[0:n], x[0:n], w[0:n])
+            T.reads(sums[0:n], x[0:x_size], w[0:n])
             T.writes(sums[0:n])
             for lane, term in T.grid(n, depth):
                 with T.sblock("update"):
-                    i, k = T.axis.remap("SR", [lane, term])
-                    sums[i] = sums[i] + dot.part(x[i], k, dot.x_type) * dot.part(
-                        w[i], k, dot.w_type
-                    )
+                    # A schedule drops an axis of one term from the block that it matches.
+                    if depth == 1:
+                        i = T.axis.spatial(n, lane)
+                        sums[i] = sums[i] + operand(x, i, 0) * w[i]
+                    else:
+                        i, k = T.axis.remap("SR", [lane, term])
+                        sums[i] = sums[i] + operand(x, i, k) * dot.part(w[i], k, dot.w_type)
 
     @T.prim_func(s_tir=True)
     def code(
-        x: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-        w: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
-        sums: T.Buffer((n,), word, offset_factor=1),  # type: ignore[valid-type]
+        x: T.Buffer((x_size,), x_type, offset_factor=1),
+        w: T.Buffer((n,), word, offset_factor=1),
+        sums: T.Buffer((n,), word, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
-            T.reads(sums[0:n], x[0:n], w[0:n])
+            T.reads(sums[0:n], x[0:x_size], w[0:n])
             T.writes(sums[0:n])
-            sums[T.ramp(0, 1, n)] = dot.emit(
-                sums[T.ramp(0, 1, n)], x[T.ramp(0, 1, n)], w[T.ramp(0, 1, n)]
-            )
+            # One expression, since a named temporary would be allocated.
+            sums[T.ramp(0, 1, n)] = dot.emit(sums[T.ramp(0, 1, n)], words(x), w[T.ramp(0, 1, n)])
 
-    return _register(f"{dot.name}.lanewise", meaning, code)
-
-
-def _register(name: str, meaning: tirx.PrimFunc, code: tirx.PrimFunc) -> str:
-    s_tir.TensorIntrin.register(f"qcompile.{name}", meaning, code, override=True)
-    return f"qcompile.{name}"
+    name = f"qcompile.{dot.name}.{kind}"
+    s_tir.TensorIntrin.register(name, meaning, code, override=True)
+    return name

@@ -73,8 +73,11 @@ def _vector(loop: tirx.For, start: ir.Expr | int, length: int) -> tirx.Stmt:
 
     body = _substitute(loop.body, loop.loop_var, start + lane)
     body = tvm_ffi.structural_map(body, [(tirx.BufferStore, without_names)])
-    return tirx.stmt_seq(*allocations, tirx.For(lane, 0, length, tirx.ForKind.VECTORIZED, body))
+    kind = tirx.ForKind.VECTORIZED if length > 1 else tirx.ForKind.SERIAL
+    return tirx.stmt_seq(*allocations, tirx.For(lane, 0, length, kind, body))
 
 
 def _substitute(node: Any, var: ir.Var, value: ir.Expr) -> Any:
-    return tvm_ffi.structural_map(node, [(ir.Var, lambda seen: value if seen.same_as(var) else seen)])
+    return tvm_ffi.structural_map(
+        node, [(ir.Var, lambda seen: value if seen.same_as(var) else seen)]
+    )

@@ -1,0 +1,72 @@
+"""Saturating int32 to bytes with the pack instructions, which take four registers at once.
+
+LLVM clamps and narrows each register by itself, in three times as many instructions.
+"""
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+_PREFIXES = {32: "llvm.x86.avx2.{}", 64: "llvm.x86.avx512.{}.512"}
+_PART_BYTES = 16  # packs work on each such part of a register by itself
+
+
+def pack_saturations(vector_bytes: int) -> tvm.transform.Pass:
+    """The pass over vectorized code, for registers of that size."""
+
+    def replace(cast: tirx.Cast) -> ir.Expr:
+        widened = isinstance(cast.value, tirx.Cast) and _saturated(cast.value) is not None
+        if widened and cast.ty == cast.value.value.ty:
+            return cast.value.value
+        value, register = _saturated(cast), vector_bytes // 4
+        if value is None or _lanes(value) not in range(register, 4 * register + 1, register):
+            return cast
+        name = tirx.Var("wide", value.ty)
+        return tirx.Let(name, value, _pack(name, _element(cast), vector_bytes))
+
+    @tirx.transform.prim_func_pass(opt_level=0, name="PackSaturations")
+    def run(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
+        body = tvm_ffi.structural_map(function.body, [(tirx.Cast, replace)], order="pre")
+        return function.with_body(body)
+
+    return run
+
+
+def _element(value: ir.Expr) -> str:
+    return str(value.ty).partition("x")[0]
+
+
+def _lanes(value: ir.Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def _saturated(cast: tirx.Cast) -> ir.Expr | None:
+    """x, if `cast` is the byte max(min(x, highest), lowest) of an int32 vector."""
+    if _element(cast) not in ("uint8", "int8") or _element(cast.value) != "int32":
+        return None
+    limits, value = np.iinfo(_element(cast)), cast.value
+    for kind, limit in (tirx.Max, limits.min), (tirx.Min, limits.max):
+        if not isinstance(value, kind) or not isinstance(value.b, tirx.Broadcast):
+            return None
+        if not isinstance(value.b.value, tirx.IntImm) or int(value.b.value) != limit:
+            return None
+        value = value.a
+    return value
+
+
+def _pack(wide: ir.Expr, dtype: str, vector_bytes: int) -> ir.Expr:
+    lanes, count = vector_bytes // 4, _lanes(wide)
+
+    def call(mnemonic: str, result: str, *operands: ir.Expr) -> ir.Expr:
+        name = _PREFIXES[vector_bytes].format(mnemonic)
+        return tirx.call_llvm_pure_intrin(result, name, *operands)
+
+    starts = (n * lanes % count for n in range(4))
+    a, b, c, d = (tirx.Shuffle([wide], list(range(start, start + lanes))) for start in starts)
+    halves = (call("packssdw", f"int16x{2 * lanes}", *pair) for pair in ((a, b), (c, d)))
+    mnemonic = "packuswb" if dtype == "uint8" else "packsswb"
+    words = tirx.reinterpret(f"int32x{lanes}", call(mnemonic, f"int8x{4 * lanes}", *halves))
+    parts = vector_bytes // _PART_BYTES
+    order = [4 * part + register for register in range(4) for part in range(parts)]
+    return tirx.reinterpret(f"{dtype}x{count}", tirx.Shuffle([words], order[: count // 4]))

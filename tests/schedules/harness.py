@@ -1,0 +1,99 @@
+"""Runs graphs through the schedules, on every instruction set that this machine runs or emulates."""
+
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+import pytest
+from tvm import tirx
+
+import qcompile
+from qcompile.codegen import write_library
+from qcompile.compiler import lower
+from qcompile.graph import (
+    GraphBuilder,
+    bindings_of,
+    dtype_of,
+    op_name,
+    operands_of,
+    results_of,
+    shape_of,
+    with_operands,
+)
+from qcompile.schedules.instructions import DOTS
+from qcompile.targets import builtin_targets, find_target, host_features, runs_here
+from tests.reference import evaluate
+
+TARGETS = [target.name for target in builtin_targets()]
+
+
+def _portable(dot):
+    """`dot` with plain vector arithmetic in place of its instruction."""
+
+    def part(words, k, dtype):
+        shifted = words >> tirx.Broadcast(tirx.const(k * dot.bits, "int32"), dot.lanes)
+        return shifted.astype(f"{dtype}x{dot.lanes}").astype(f"int32x{dot.lanes}")
+
+    def emit(sums, x, w):
+        terms = (part(x, k, dot.x_type) * part(w, k, dot.w_type) for k in range(dot.depth))
+        return reduce(add, terms, sums)
+
+    return DOTS.setdefault(
+        f"portable {dot.name}", replace(dot, name=f"portable {dot.name}", emit=emit)
+    )
+
+
+def runnable(name):
+    """The target itself, or else one with its schedules that this machine runs."""
+    target, host = find_target(name), find_target("host")
+    if runs_here(target):
+        return target
+    if target.triple != host.triple:
+        pytest.skip(f"{name} is of another architecture")
+    code = {key: getattr(host, key) for key in ("llvm_cpu", "llvm_features", "requires")}
+    if "avx512_vnni" in host_features():  # it has AVX-VNNI's instructions, in another encoding
+        return replace(target, **code)
+    instructions = tuple(_portable(DOTS[each]).name for each in target.instructions)
+    return replace(target, **code, instructions=instructions, vector_bytes=host.vector_bytes)
+
+
+def side_by_side(problems):
+    """Several (module, inputs) as one, since a library takes longer to link than a kernel to build."""
+    builder, outputs, arrays = GraphBuilder(), {}, []
+    for number, (module, inputs) in enumerate(problems):
+        main = module["main"]
+        own = {
+            param: builder.input(f"{number}/{param.name}", shape_of(param), dtype_of(param))
+            for param in main.params
+        }
+        for var, call in bindings_of(main):
+            if op_name(call):
+                builder.name = f"{number}/{var.name}"
+                own[var] = builder.emit(
+                    with_operands(call, [own.get(t, t) for t in operands_of(call)])
+                )
+        outputs |= {f"{number}/{n}": own.get(t, t) for n, t in enumerate(results_of(main))}
+        arrays += inputs
+    return builder.module(outputs), arrays
+
+
+def run(module, inputs, target, folder, threads=4):
+    """The outputs by name, which must not depend on the number of threads, and the layers."""
+    layers, path = [], folder / "model.so"
+    write_library([lower(module, target, threads, layers)], target, path)
+    model = qcompile.load(path, threads=1)
+    feeds = {port.name: array for port, array in zip(model.inputs, inputs)}
+    outputs = model.run(feeds)
+    for name, threaded in model.context(threads=2).run(feeds).items():
+        assert threaded.tobytes() == outputs[name].tobytes(), name
+    return outputs, layers
+
+
+def check(problems, target, folder, threads=4):
+    """Compares with the NumPy reference, bit for bit, and returns the layers."""
+    module, inputs = side_by_side(problems)
+    outputs, layers = run(module, inputs, target, folder, threads)
+    for (name, actual), expected in zip(outputs.items(), evaluate(module, *inputs), strict=True):
+        np.testing.assert_array_equal(actual, expected, err_msg=name, strict=True)
+    return layers
