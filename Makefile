@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# The ONNX files that `make benchmark` races.
+MODELS ?= examples/shapes_qdq.onnx
+
+.PHONY: demo test lint benchmark clean
+
+demo: .venv/.base
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -n auto
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/.openvino
+	$(BIN)/python -m benchmarks.race $(MODELS)
+
+clean:
+	rm -rf build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	@touch $@ .venv/.base
+
+# Without its dependencies, which are NumPy and a telemetry package.
+.venv/.openvino: .venv/.dev
+	$(PIP) --no-deps openvino
+	@touch $@
