@@ -17,8 +17,10 @@ from qcompile.passes.integer_sums import integer_sums
 from qcompile.passes.requantization import requantize_sums
 from qcompile.passes.rewrite import Refusal
 from qcompile.passes.round_trips import remove_round_trips
+from qcompile.passes.scaled_operands import fold_operand_factors
 from qcompile.passes.sink_dequantize import sink_dequantize
 from qcompile.passes.tables import tabulate
+from qcompile.passes.widened_codes import narrow_widened_codes
 
 
 def optimize(module: tvm.IRModule, refusals: list[Refusal]) -> tvm.IRModule:
@@ -32,9 +34,12 @@ def optimize(module: tvm.IRModule, refusals: list[Refusal]) -> tvm.IRModule:
         merge_common_subexpressions(),
         fold_constants(),
         compact_parameters(),
+        narrow_widened_codes(),
         # Transposes cancel, and what only moves data does so on codes.
         channels_last(),
         merge_common_subexpressions(),
+        sink_dequantize(),
+        fold_operand_factors(),
         sink_dequantize(),
         hoist_quantize(),
         remove_round_trips(),
