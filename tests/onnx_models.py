@@ -97,12 +97,13 @@ class ModelBuilder:
         return path
 
 
-def run_onnxruntime(model, feeds, outputs=None, fuse=True):
+def run_onnxruntime(model, feeds, outputs=None, fuse=True, save_as=None):
     """ONNX Runtime's values, by name, of the model's outputs or of any other tensors.
 
     `model` is a path or a ModelProto. With `fuse`, QDQ patterns become integer kernels as they do
     by default; without it, every node runs as written. Either way the sums are exact: without VNNI
     ONNX Runtime's u8 x s8 kernels saturate, so those are avoided on every machine.
+    `save_as` is a path for the graph that ONNX Runtime runs in the end.
     """
     copy = onnx.ModelProto()
     copy.CopyFrom(model if isinstance(model, onnx.ModelProto) else onnx.load(model))
@@ -116,6 +117,7 @@ def run_onnxruntime(model, feeds, outputs=None, fuse=True):
     options.graph_optimization_level = (
         levels.ORT_ENABLE_EXTENDED if fuse else levels.ORT_DISABLE_ALL
     )
+    options.optimized_model_filepath = str(save_as or "")
     options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(
         copy.SerializeToString(), options, providers=["CPUExecutionProvider"]

@@ -1,0 +1,25 @@
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from tests.onnx_models import corpus_file
+
+
+@pytest.fixture(scope="session")
+def large_models():
+    """The folder of the corpus models that are too large to store. They are made once per user."""
+    script = corpus_file("models/make_large.py")
+    folder = Path.home() / ".cache" / "qcompile-models"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if not all((folder / f"resnet{depth}_qdq.onnx").exists() for depth in (18, 50)):
+            # Moved in when complete, so that an interrupted run leaves no half-written model.
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                subprocess.run([sys.executable, script, scratch], check=True, timeout=600)
+                for path in list(Path(scratch).iterdir()):
+                    path.replace(folder / path.name)
+    return folder
