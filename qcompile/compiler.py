@@ -31,7 +31,7 @@ def compile(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    target: str = "host",
+    target: str | os.PathLike[str] = "host",
     threads: int | None = None,
     name: str | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
@@ -62,7 +62,11 @@ def compile(
     refusals: list[Refusal] = []
     layers: list[Layer] = []
     graphs = [optimize(graph, refusals) for graph in read_model(model, options)]
-    variants = [lower(graph, profile, threads or DEFAULT_THREADS, layers) for graph in graphs]
+    variants = [
+        lower(graph, level, threads or DEFAULT_THREADS, layers)
+        for level in profile.levels
+        for graph in graphs
+    ]
     recorded = vars(options) | {"threads": threads, "rounding": rounding}
     sizes = write_library(variants, profile, library, name=name, options=recorded)
 
@@ -70,6 +74,7 @@ def compile(
         library=str(library),
         header=str(library.with_suffix(".h")),
         target=profile.name,
+        levels=tuple(level.name for level in profile.levels),
         integer_multiply_adds=multiply_adds(graphs, ops.CONV2D, ops.MATMUL),
         float_multiply_adds=multiply_adds(graphs, ops.FLOAT_CONV2D, ops.FLOAT_MATMUL),
         float_layers=tuple(dict.fromkeys(Remark(r.tensor, r.reason) for r in refusals)),

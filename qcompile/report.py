@@ -23,6 +23,7 @@ class Report:
     library: str
     header: str
     target: str
+    levels: tuple[str, ...]  # best first; loading takes the first that the CPU runs
     integer_multiply_adds: int  # of convolutions and matrix products, over all input shapes
     float_multiply_adds: int
     float_layers: tuple[Remark, ...]
@@ -45,6 +46,7 @@ class Report:
     def __str__(self) -> str:
         lines = [
             f"{self.library} and {self.header}, for {self.target}, in {self.seconds:.1f} s",
+            *([f"  levels         {', '.join(self.levels)}"] if self.levels[1:] else []),
             f"  multiply-adds  {self._multiply_adds()}",
             f"  library        {_size(self.library_bytes)}, {self.kernels} kernels",
             f"  memory         {_size(self.arena_bytes)} arena, "

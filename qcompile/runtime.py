@@ -5,6 +5,7 @@ import ctypes
 import json
 import operator
 import os
+import platform
 import struct
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -49,7 +50,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> "Model":
     `threads` defaults to QCOMPILE_THREADS, or else to the cores that this process may use.
     It is never more than the cores in the affinity mask.
     """
-    count = _thread_count(threads)
+    count = thread_count(threads)
     library = _Library(Path(path))
     return Model(library, library.new_context(library.interface.open, count))
 
@@ -81,14 +82,16 @@ class Model:
 
     Calls on one context take turns, so any thread may make them. They release the GIL.
     `inputs` and `outputs` are those of the first variant; `variants` has that pair for each.
+    `level` names the target whose kernels were chosen for this CPU.
     """
 
     def __init__(self, library: "_Library", context: int) -> None:
         self._library, self._context = library, c_void_p(context)
-        self._call = library.interface.call
-        self.variants = tuple((v.inputs, v.outputs) for v in library.variants)
+        self._call, self._signature = library.interface.call, library.signature
+        self.variants = library.signature.ports
         self.inputs, self.outputs = self.variants[0]
         self.threads: int = library.interface.thread_count(context)
+        self.level: str = library.interface.level_name(context).decode()
         # Not at exit, when a daemon thread may be in a call.
         weakref.finalize(self, library.free_context, context).atexit = False
 
@@ -99,17 +102,12 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
         """Takes the inputs by name, and returns new arrays by name."""
-        library = self._library
-        if not isinstance(inputs, Mapping):
-            raise TypeError(f"run takes a dict of arrays with the keys {[*library.input_names]}")
-        if inputs.keys() != library.input_names.keys():
-            raise ValueError(f"got the inputs {[*inputs]}; expected {[*library.input_names]}")
-        outputs = self._run([inputs[name] for name in library.input_names])
-        return dict(zip(library.output_names, outputs))
+        outputs = self._run(self._signature.in_order(inputs))
+        return dict(zip(self._signature.output_names, outputs))
 
     def context(self, threads: int | None = None) -> "Model":
         """A context over the same weights that can run at the same time as this one."""
-        library, count = self._library, _thread_count(threads)
+        library, count = self._library, thread_count(threads)
         return Model(library, library.new_context(library.interface.share, self._context, count))
 
     def reset(self) -> None:
@@ -131,9 +129,9 @@ class Model:
             array = np.asarray(value, order="C")
             arrays.append(array)
             key += array.shape, array.dtype
-        variant = self._library.by_inputs.get(tuple(key))
+        variant = self._signature.by_inputs.get(tuple(key))
         if variant is None:
-            raise self._mismatch(arrays)
+            raise self._signature.mismatch(arrays)
         for port in variant.outputs:
             arrays.append(np.empty(port.shape, port.dtype))
         addresses = []
@@ -144,19 +142,41 @@ class Model:
                 addresses.append(array.ctypes.data)
         error = _ErrorText()
         if status := self._call(self._context, variant.index, variant.pack(*addresses), error):
-            kind = OSError if status == _NO_RESOURCES else ValueError
-            raise kind(error.value.decode(errors="replace"))
+            raise call_error(status, error.value)
         return arrays[len(inputs) :]
 
-    def _mismatch(self, arrays: Sequence[np.ndarray]) -> Exception:
-        if len(arrays) != len(self.inputs):
-            expected = f"{len(self.inputs)}: {_listed(self.inputs)}"
-            return TypeError(f"got {len(arrays)} inputs; expected {expected}")
-        for port, array in zip(self.inputs, arrays):
+
+class Signature:
+    """The inputs that a library takes, from its description."""
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        variants = [_Variant(*pair) for pair in enumerate(description["variants"])]
+        self.ports = tuple((variant.inputs, variant.outputs) for variant in variants)
+        self.by_inputs = {variant.key: variant for variant in reversed(variants)}
+        self.input_names = dict.fromkeys(port.name for port in variants[0].inputs)
+        self.output_names = [port.name for port in variants[0].outputs]
+
+    def in_order(self, inputs: Mapping[str, ArrayLike]) -> list[ArrayLike]:
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"run takes a dict of arrays with the keys {[*self.input_names]}")
+        if inputs.keys() != self.input_names.keys():
+            raise ValueError(f"got the inputs {[*inputs]}; expected {[*self.input_names]}")
+        return [inputs[name] for name in self.input_names]
+
+    def variant_for(self, arrays: Sequence[np.ndarray]) -> "_Variant":
+        if variant := self.by_inputs.get(_key(arrays)):
+            return variant
+        raise self.mismatch(arrays)
+
+    def mismatch(self, arrays: Sequence[np.ndarray]) -> Exception:
+        ports = self.ports[0][0]
+        if len(arrays) != len(ports):
+            return TypeError(f"got {len(arrays)} inputs; expected {len(ports)}: {_listed(ports)}")
+        for port, array in zip(ports, arrays):
             if array.dtype != port.dtype:
                 return TypeError(f"got {port.name!r} of dtype {array.dtype}; expected {port.dtype}")
-        got = ", ".join(f"{p.name!r} of shape {list(a.shape)}" for p, a in zip(self.inputs, arrays))
-        shapes = (", ".join(str(list(p.shape)) for p in inputs) for inputs, _ in self.variants)
+        got = ", ".join(f"{p.name!r} of shape {list(a.shape)}" for p, a in zip(ports, arrays))
+        shapes = (", ".join(str(list(p.shape)) for p in inputs) for inputs, _ in self.ports)
         return ValueError(f"got {got}; expected {' or '.join(shapes)}")
 
 
@@ -171,6 +191,7 @@ class _Interface(ctypes.Structure):
         ("call", CFUNCTYPE(c_int, c_void_p, c_int, c_char_p, POINTER(c_char))),
         ("clear_state", CFUNCTYPE(None, c_void_p)),
         ("thread_count", CFUNCTYPE(c_int, c_void_p)),
+        ("level_name", CFUNCTYPE(c_char_p, c_void_p)),
     )
 
 
@@ -186,7 +207,7 @@ class _Variant:
             )
             for side in ("inputs", "outputs")
         )
-        self.key = tuple(part for port in self.inputs for part in (port.shape, port.dtype))
+        self.key = _key(self.inputs)
         self.pack = struct.Struct(f"{len(self.inputs) + len(self.outputs)}P").pack
 
 
@@ -195,7 +216,9 @@ class _Library:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        describe(path)  # the system's loader crashes on a truncated file, and runs a foreign one
+        # The system's loader crashes on a truncated file, runs a foreign one, and says that one
+        # of another architecture does not exist.
+        _expect_architecture(path, describe(path)["target"])
         try:
             name = _name_for_loader(path)
             handle = ctypes.CDLL(name)
@@ -207,11 +230,7 @@ class _Library:
         except ValueError:
             raise LoadError(f"{path}: not a qcompile library") from None
         # From memory this time: the file may have been replaced since.
-        described = json.loads(self.interface.description[0])["variants"]
-        self.variants = [_Variant(*pair) for pair in enumerate(described)]
-        self.by_inputs = {variant.key: variant for variant in reversed(self.variants)}
-        self.input_names = dict.fromkeys(port.name for port in self.variants[0].inputs)
-        self.output_names = [port.name for port in self.variants[0].outputs]
+        self.signature = Signature(json.loads(self.interface.description[0]))
 
     def new_context(self, create: Callable[..., int], *arguments: object) -> int:
         context, error = c_void_p(), _ErrorText()
@@ -224,11 +243,39 @@ class _Library:
         self.interface.close(context)
 
 
-def _thread_count(threads: int | None) -> int:
+def thread_count(threads: int | None) -> int:
     """As the C runtime takes it."""
     if threads is not None and not 1 <= operator.index(threads) <= MOST_THREADS:
         raise ValueError(f"threads is {threads}, but must be from 1 to {MOST_THREADS}")
     return int(threads or 0)
+
+
+def call_error(status: int, text: bytes | bytearray) -> Exception:
+    return (OSError if status == _NO_RESOURCES else ValueError)(text.decode(errors="replace"))
+
+
+def host_architecture() -> str:
+    """That of this process, which may be a 32-bit one on a 64-bit kernel."""
+    machine = platform.machine().lower()
+    wide = struct.calcsize("P") == 8
+    if machine in ("aarch64", "arm64", "armv8l", "armv7l"):
+        return "aarch64" if wide else "armv7"
+    if machine in ("x86_64", "amd64"):
+        return "x86_64" if wide else "i686"
+    return machine
+
+
+def _expect_architecture(path: Path, target: Mapping[str, str]) -> None:
+    needed = f"{target['triple'].partition('-')[0]} Linux"
+    if (found := f"{host_architecture()} {platform.system()}") != needed:
+        raise LoadError(
+            f"{path}: the target {target['name']} needs {needed}, and this Python runs on {found}; "
+            "compile for another --target"
+        )
+
+
+def _key(inputs: Sequence[Port | np.ndarray]) -> tuple[object, ...]:
+    return tuple(part for each in inputs for part in (each.shape, each.dtype))
 
 
 def _listed(ports: Sequence[Port]) -> str:

@@ -1,10 +1,10 @@
 """The instructions that a target profile may name."""
 
-from qcompile.schedules import x86
+from qcompile.schedules import arm, x86
 from qcompile.schedules.dot import Dot, float_dot
 from qcompile.targets import Target
 
-DOTS = {dot.name: dot for dot in x86.DOTS}
+DOTS = {dot.name: dot for dot in (*x86.DOTS, *arm.DOTS)}
 
 
 def dots_for(target: Target, dtype: str) -> list[Dot]:

@@ -1,73 +1,58 @@
 """Target profiles: what the schedules and the linker know about a chip, one TOML file each."""
 
-import platform
-import tomllib
-from dataclasses import dataclass
-from difflib import get_close_matches
+import os
 from pathlib import Path
 
 from qcompile.errors import CompileError
+from qcompile.runtime import host_architecture
+from qcompile.targets import features
+from qcompile.targets.profile import Family, Profile, Target
+from qcompile.targets.reading import BUILTIN, is_path, read_profile, suggestion
 
-FORMAT_VERSION = 1
+__all__ = [
+    "Family",
+    "Profile",
+    "Target",
+    "builtin_targets",
+    "find_target",
+    "host_features",
+    "runs_here",
+]
 
-_FOLDER = Path(__file__).parent
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    description: str
-    triple: str
-    llvm_cpu: str
-    llvm_features: tuple[str, ...]
-    requires: tuple[str, ...]  # CPU features, spelled as in /proc/cpuinfo; checked at load
-    instructions: tuple[str, ...]  # dot products that the schedules may use, best first
-    vector_bytes: int
-    vector_registers: int
-    l1_bytes: int
-    l2_bytes: int
-
-    @property
-    def llvm(self) -> dict[str, object]:
-        """The arguments of `tvm.target.Target`."""
-        features = list(self.llvm_features)
-        return {"kind": "llvm", "mtriple": self.triple, "mcpu": self.llvm_cpu, "mattr": features}
+# The profile that `host` chooses from, by architecture.
+_GENERAL = {"x86_64": "x86-64", "aarch64": "aarch64", "armv7": "armv7"}
 
 
-def builtin_targets() -> list[Target]:
-    return [_read(path) for path in sorted(_FOLDER.glob("*.toml"))]
+def builtin_targets() -> list[Profile]:
+    return [read_profile(BUILTIN[name]) for name in sorted(BUILTIN)]
+
+
+def find_target(name: str | os.PathLike[str]) -> Profile:
+    """A built-in target, a profile's file, or "host": the best level that this machine runs."""
+    if not isinstance(name, str) or is_path(name):
+        return read_profile(Path(name))
+    if name in BUILTIN:
+        return read_profile(BUILTIN[name])
+    if name != "host":
+        hint = suggestion(name, ["host", *BUILTIN], "`qcompile targets` lists them")
+        raise CompileError(f"no target is named {name!r}; {hint}")
+    general = _GENERAL.get(host_architecture())
+    for level in find_target(general).levels if general else ():
+        if runs_here(level):
+            return level
+    raise CompileError(
+        "no target runs on this machine; name one of `qcompile targets` with --target"
+    )
 
 
 def host_features() -> frozenset[str]:
     """This machine's CPU features; none where there is no /proc/cpuinfo."""
-    cpuinfo = Path("/proc/cpuinfo")
-    return frozenset(cpuinfo.read_text().split() if cpuinfo.exists() else ())
+    own = [triple for triple in features.FEATURES if triple.startswith(f"{host_architecture()}-")]
+    return features.host_features(own[0]) if own else frozenset()
 
 
-def runs_here(target: Target) -> bool:
-    return target.triple.startswith(platform.machine()) and host_features() >= set(target.requires)
-
-
-def find_target(name: str) -> Target:
-    """The built-in target of that name; "host" is the best one that this machine runs."""
-    targets = {target.name: target for target in builtin_targets()}
-    if name in targets:
-        return targets[name]
-    if name != "host":
-        nearest = get_close_matches(name, ["host", *targets], n=1)
-        hint = f"did you mean {nearest[0]}?" if nearest else "`qcompile targets` lists them"
-        raise CompileError(f"no target is named {name!r}; {hint}")
-    runnable = [target for target in targets.values() if runs_here(target)]
-    if not runnable:
-        raise CompileError(
-            "no target runs on this machine; name one of `qcompile targets` with --target"
-        )
-    return max(runnable, key=lambda target: len(target.requires))
-
-
-def _read(path: Path) -> Target:
-    fields = tomllib.loads(path.read_text(encoding="utf-8"))
-    if fields.pop("format_version") > FORMAT_VERSION:
-        raise CompileError(f"{path}: this profile needs a newer qcompile")
-    fields = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
-    return Target(name=path.stem, **fields)
+def runs_here(profile: Profile) -> bool:
+    return any(
+        level.architecture == host_architecture() and host_features() >= set(level.requires)
+        for level in profile.levels
+    )

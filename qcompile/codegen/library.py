@@ -5,24 +5,28 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import tvm
 
 from qcompile.codegen import sources, toolchain
 from qcompile.codegen.kernels import write_kernel
+from qcompile.codegen.memory import Block, place_in_a_row
 from qcompile.codegen.plan import Plan, make_plan
 from qcompile.codegen.program import Program
 from qcompile.errors import CompileError
 from qcompile.files import replacing
 from qcompile.runtime import INTERFACE_SYMBOL
-from qcompile.targets import Target
+from qcompile.targets import Profile
 
 MOST_BUILD_THREADS = 16
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """Of several levels, the most memory that one takes, and the kernels of all."""
+
     library_bytes: int
     arena_bytes: int  # of a context with one thread
     packed_bytes: int
@@ -31,7 +35,7 @@ class Sizes:
 
 def write_library(
     variants: Sequence[tvm.IRModule],
-    target: Target,
+    target: Profile,
     path: str | os.PathLike[str],
     *,
     name: str | None = None,
@@ -39,52 +43,70 @@ def write_library(
 ) -> Sizes:
     """Writes the library `path` and the header beside it, or leaves both as they were.
 
-    Each variant's `main` holds only calls of scheduled kernels, and reshapes. `name` is the prefix
-    of the C names. `options` is recorded in the library's description.
+    `variants` has a module for each set of input shapes, for each of the target's levels in turn.
+    Its `main` holds only calls of scheduled kernels, and reshapes. `name` is the prefix of the C
+    names. `options` is recorded in the library's description.
     """
     path = Path(path)
     if not path.name or path.suffix == ".h":
         raise CompileError(f"{path}: a library needs a file name such as model.so")
     prefix = sources.c_prefix(name, path)
-    program = Program(variants)
-    header = sources.header(program, target, prefix).encode()
+    constants: dict[bytes, Block] = {}
+    count = len(variants) // len(target.levels)
+    programs = [Program(variants[i : i + count], constants) for i in range(0, len(variants), count)]
+    header = sources.header(programs[0], target, prefix).encode()
     try:
         with (
             replacing(path, path.with_suffix(".h")) as (library_file, header_file),
             tempfile.TemporaryDirectory(prefix="qcompile-") as folder_name,
         ):
             folder = Path(folder_name)
-            plan, objects = _write_objects(program, target, folder)
-            _write_constants(program, plan, folder / "constants.bin")
-            described = sources.description(program, plan, target, prefix, options or {})
+            plans, objects = _write_objects(programs, target, folder)
+            constant_bytes = _write_constants(constants, folder / "constants.bin")
+            described = sources.description(plans, constant_bytes, target, prefix, options or {})
             (folder / "description.json").write_text(described)
             (folder / "model.h").write_bytes(header)
-            (folder / "model.c").write_text(sources.tables(program, plan, target, prefix))
+            (folder / "model.c").write_text(sources.tables(plans, target, prefix))
             exports = [INTERFACE_SYMBOL, *sources.exported_names(prefix)]
             library = toolchain.link(target.triple, ["model.c", *objects], exports, folder)
             library_file.write(library)
             header_file.write(header)
     except OSError as error:
         raise CompileError(f"cannot write {path}: {error.strerror}") from None
-    arena_bytes = plan.arena_bytes + plan.thread_bytes
-    return Sizes(len(library), arena_bytes, plan.packed_bytes, len(program.functions))
+    return Sizes(
+        library_bytes=len(library),
+        arena_bytes=max(plan.arena_bytes + plan.thread_bytes for plan in plans),
+        packed_bytes=max(plan.packed_bytes for plan in plans),
+        kernels=sum(len(program.functions) for program in programs),
+    )
 
 
-def _write_objects(program: Program, target: Target, folder: Path) -> tuple[Plan, list[str]]:
+def _write_objects(
+    programs: Sequence[Program], target: Profile, folder: Path
+) -> tuple[list[Plan], list[str]]:
     """Builds the kernels and the runtime side by side; TVM releases the GIL."""
-    tvm.target.Target(target.llvm)  # LLVM's first use is not thread-safe
-    paths = [folder / f"kernel{i}.o" for i in range(len(program.functions))]
+    tvm.target.Target(target.levels[0].llvm)  # LLVM's first use is not thread-safe
+    levels = list(zip(target.levels, programs, strict=True))
+    jobs = [(function, level) for level, program in levels for function in program.functions]
+    paths = [folder / f"kernel{i}.o" for i in range(len(jobs))]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with ThreadPoolExecutor(min(cores or 1, MOST_BUILD_THREADS)) as pool:
         runtime = pool.submit(toolchain.runtime_object, target.triple)
-        kernels = list(pool.map(lambda f, p: write_kernel(f, target, p), program.functions, paths))
+        kernels = pool.map(lambda job, path: write_kernel(job[0], job[1], path), jobs, paths)
+        plans = [
+            make_plan(level, program, list(islice(kernels, len(program.functions))))
+            for level, program in levels
+        ]
         (folder / "runtime.o").write_bytes(runtime.result())
-    return make_plan(program, kernels), ["runtime.o", *(path.name for path in paths)]
+    return plans, ["runtime.o", *(path.name for path in paths)]
 
 
-def _write_constants(program: Program, plan: Plan, path: Path) -> None:
+def _write_constants(constants: Mapping[bytes, Block], path: Path) -> int:
+    """Places them, and returns their total size."""
+    size = place_in_a_row(constants.values())
     with path.open("wb") as file:
-        file.truncate(plan.constant_bytes)
-        for data, block in program.constants.items():
+        file.truncate(size)
+        for data, block in constants.items():
             file.seek(block.offset)
             file.write(data)
+    return size

@@ -7,6 +7,7 @@ from qcompile.codegen.memory import Block, Lifetime, Space, place_by_lifetime, p
 from qcompile.codegen.program import Call, Program, Variant
 from qcompile.codegen.stages import Kernel, Launch
 from qcompile.errors import CompileError
+from qcompile.targets import Target
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,12 @@ class Routine:
 
 @dataclass(frozen=True)
 class Plan:
+    """One level of a library."""
+
+    target: Target
+    program: Program
     load: Routine
     runs: list[Routine]  # by variant
-    constant_bytes: int
     packed_bytes: int
 
     @property
@@ -40,8 +44,8 @@ class Plan:
         return max(routine.thread_bytes for routine in self.runs)
 
 
-def make_plan(program: Program, kernels: Sequence[Kernel]) -> Plan:
-    """Sets the space and offset of every block of `program`."""
+def make_plan(target: Target, program: Program, kernels: Sequence[Kernel]) -> Plan:
+    """Sets the space and offset of every block of `program`, but for the constants."""
     packed: dict[Block, None] = {}  # in the order of use, which suits the prefetcher
     for variant in program.variants:
         used = [block for call in variant.calls for block in call.blocks] + _read_last(variant)
@@ -51,9 +55,10 @@ def make_plan(program: Program, kernels: Sequence[Kernel]) -> Plan:
             if block.space == Space.PACKED and block not in packed:
                 block.space = Space.ARENA  # the load has an arena of its own, which it frees
     return Plan(
+        target,
+        program,
         load=_routine(program.load_calls, [], kernels),
         runs=[_routine(v.calls, _read_last(v), kernels) for v in program.variants],
-        constant_bytes=place_in_a_row(program.constants.values()),
         packed_bytes=place_in_a_row(packed),
     )
 

@@ -38,11 +38,14 @@ class Variant:
 
 
 class Program:
-    """All variants of a library. Equal kernels, constants and load-time calls occur once."""
+    """All variants for one target. Equal kernels, constants and load-time calls occur once.
 
-    def __init__(self, modules: Sequence[tvm.IRModule]) -> None:
+    `constants` is added to, and shared by the programs of a library.
+    """
+
+    def __init__(self, modules: Sequence[tvm.IRModule], constants: dict[bytes, Block]) -> None:
         self.functions: list[tirx.PrimFunc] = []
-        self.constants: dict[bytes, Block] = {}
+        self._constants = constants
         self._kernels: dict[tvm_ffi.StructuralKey, int] = {}
         self._loaded: dict[tuple[int, tuple[Block, ...]], Call] = {}
         self.variants = [self._read(module) for module in modules]
@@ -109,7 +112,7 @@ class Program:
         return outputs
 
     def _constant(self, data: bytes) -> Block:
-        return self.constants.setdefault(data, Block(len(data), Space.CONSTANTS))
+        return self._constants.setdefault(data, Block(len(data), Space.CONSTANTS))
 
     def _kernel(self, function: tirx.PrimFunc) -> int:
         key = tvm_ffi.StructuralKey(function.without_attr("global_symbol"))

@@ -13,7 +13,7 @@ from qcompile.codegen.plan import Plan, Routine, Step
 from qcompile.codegen.program import Program, Variant
 from qcompile.errors import CompileError
 from qcompile.runtime import DESCRIPTION_SECTION, FORMAT_VERSION, Port
-from qcompile.targets import Target
+from qcompile.targets import Profile
 
 C_FOLDER = Path(__file__).parent / "c"
 
@@ -33,12 +33,16 @@ def c_prefix(name: str | None, path: Path) -> str:
 
 def exported_names(prefix: str) -> list[str]:
     """The functions that the header declares."""
-    names = ("load", "new_context", "free", "run", "reset", "threads", "inputs", "outputs")
-    return [f"{prefix}_{name}" for name in (*names, "description")]
+    names = ("load", "new_context", "free", "run", "reset", "threads", "level", "inputs")
+    return [f"{prefix}_{name}" for name in (*names, "outputs", "description")]
 
 
 def description(
-    program: Program, plan: Plan, target: Target, prefix: str, options: Mapping[str, object]
+    plans: Sequence[Plan],
+    constant_bytes: int,
+    target: Profile,
+    prefix: str,
+    options: Mapping[str, object],
 ) -> str:
     def described(ports: list[Port]) -> list[dict[str, object]]:
         return [asdict(port) | {"dtype": port.dtype.name} for port in ports]
@@ -47,24 +51,29 @@ def description(
         {
             "format_version": FORMAT_VERSION,
             "name": prefix,
-            "target": {"name": target.name, "triple": target.triple, "requires": target.requires},
+            "target": {"name": target.name, "triple": target.triple},
             "options": dict(options),
             "variants": [
                 {"inputs": described(variant.inputs), "outputs": described(variant.outputs)}
-                for variant in program.variants
+                for variant in plans[0].program.variants
             ],
-            "sizes": {
-                "constant_bytes": plan.constant_bytes,
-                "packed_bytes": plan.packed_bytes,
-                "arena_bytes": plan.arena_bytes,
-                "thread_bytes": plan.thread_bytes,
-                "kernels": len(program.functions),
-            },
+            "constant_bytes": constant_bytes,
+            "levels": [
+                {
+                    "name": plan.target.name,
+                    "requires": plan.target.requires,
+                    "packed_bytes": plan.packed_bytes,
+                    "arena_bytes": plan.arena_bytes,
+                    "thread_bytes": plan.thread_bytes,
+                    "kernels": len(plan.program.functions),
+                }
+                for plan in plans
+            ],
         }
     )
 
 
-def header(program: Program, target: Target, prefix: str) -> str:
+def header(program: Program, target: Profile, prefix: str) -> str:
     summary = []
     for number, variant in enumerate(program.variants):
         summary += [" *", f" * Variant {number}"]
@@ -85,29 +94,22 @@ def header(program: Program, target: Target, prefix: str) -> str:
     )
 
 
-def tables(program: Program, plan: Plan, target: Target, prefix: str) -> str:
-    steps = [step for routine in (plan.load, *plan.runs) for step in routine.steps]
+def tables(plans: Sequence[Plan], target: Profile, prefix: str) -> str:
+    steps: list[Step] = []
+    levels = [_level(plan, steps) for plan in plans]
     symbols = dict.fromkeys(step.launch.symbol for step in steps)
-    first, variants = len(plan.load.steps), []
-    for variant, routine in zip(program.variants, plan.runs):
-        variants.append(_variant(variant, _routine(routine, first)))
-        first += len(routine.steps)
+    ports = (map(_port, [*v.inputs, *v.outputs]) for v in plans[0].program.variants)
     return _fill(
         "model.c.in",
         prefix=prefix,
         section=DESCRIPTION_SECTION,
         stages="\n".join(f"qc_stage {symbol};" for symbol in symbols),
         target=_string(target.name),
-        features=_array("char *const", [*map(_string, target.requires), "NULL"]),
         steps=_array("qc_step", map(_step, steps)),
         step_count=len(steps),
-        load=_routine(plan.load, 0),
-        variants=_array("qc_variant", variants),
-        packed_bytes=plan.packed_bytes,
-        arena_bytes=plan.arena_bytes,
-        thread_bytes=plan.thread_bytes,
-        load_arena_bytes=plan.load.arena_bytes,
-        load_thread_bytes=plan.load.thread_bytes,
+        ports=_array("qcompile_port *const", (_array("qcompile_port", each) for each in ports)),
+        levels=_array("qc_plan", levels),
+        level_count=len(levels),
     )
 
 
@@ -115,15 +117,28 @@ def _fill(template: str, **fields: object) -> str:
     return Template((C_FOLDER / template).read_text(encoding="utf-8")).substitute(fields)
 
 
+def _level(plan: Plan, steps: list[Step]) -> str:
+    """Appends the level's steps to `steps`."""
+
+    def listed(routine: Routine) -> str:
+        steps.extend(routine.steps)
+        return _braces(len(steps) - len(routine.steps), len(routine.steps))
+
+    return _braces(
+        _string(plan.target.name),
+        _array("char *const", [*map(_string, plan.target.requires), "NULL"]),
+        listed(plan.load),
+        _array("qc_variant", map(_variant, plan.program.variants, map(listed, plan.runs))),
+        plan.packed_bytes,
+        _braces(plan.load.arena_bytes, plan.load.thread_bytes),
+        _braces(plan.arena_bytes, plan.thread_bytes),
+    )
+
+
 def _variant(variant: Variant, routine: str) -> str:
-    ports = _array("qcompile_port", map(_port, [*variant.inputs, *variant.outputs]))
     copies = [_braces(_place(source), _place(to), to.size) for source, to in variant.copies]
     checks = [_braces(_place(flag), _string(message)) for flag, message in variant.checks]
-    return _braces(routine, ports, _counted("qc_copy", copies), _counted("qc_check", checks))
-
-
-def _routine(routine: Routine, first: int) -> str:
-    return _braces(first, len(routine.steps))
+    return _braces(routine, _counted("qc_copy", copies), _counted("qc_check", checks))
 
 
 def _step(step: Step) -> str:

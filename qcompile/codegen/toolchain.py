@@ -13,6 +13,10 @@ from qcompile.errors import CompileError
 
 GLIBC = "2.17"
 
+# The oldest CPU of each architecture, because the runtime has to run in order to say that the
+# kernels cannot. Zig's own baseline for ARMv7 has NEON.
+_BASELINES = {"armv7-linux-gnueabihf": ("arm-linux-gnueabihf", "baseline+vfp3d16-neon-d32")}
+
 
 @cache
 def runtime_object(triple: str) -> bytes:
@@ -32,9 +36,16 @@ def link(triple: str, files: Sequence[str], exports: Sequence[str], folder: Path
     return (folder / "library.so").read_bytes()
 
 
+def program(triple: str, source: Path) -> bytes:
+    """The executable made of one C file."""
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
+        _cc(triple, ["-O1", "-s", "-D_GNU_SOURCE", str(source), "-o", "program"], Path(name))
+        return Path(name, "program").read_bytes()
+
+
 def _cc(triple: str, arguments: Sequence[str], folder: Path) -> None:
-    # The baseline CPU, because this code has to run in order to say that the kernels cannot.
-    machine = ["-target", f"{triple}.{GLIBC}", "-mcpu=baseline"]
+    system, cpu = _BASELINES.get(triple, (triple, "baseline"))
+    machine = ["-target", f"{system}.{GLIBC}", f"-mcpu={cpu}"]
     language = ["-std=gnu11", "-fPIC", "-fvisibility=hidden", "-g0", f"-I{C_FOLDER}"]
     result = subprocess.run(
         [sys.executable, "-m", "ziglang", "cc", *machine, *language, *arguments],

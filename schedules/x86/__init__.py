@@ -20,9 +20,12 @@ def _vnni(mnemonic: str, bits: int, x_type: str, w_type: str, parts: str) -> Dot
     return Dot(f"{mnemonic}.{bits}", bits // 32, x_type, w_type, emit)
 
 
-def _vpmaddwd(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
-    operands = tirx.reinterpret("int16x16", x), tirx.reinterpret("int16x16", w)
-    return sums + _call("avx2.pmadd.wd", 8, *operands)
+def _pmaddwd(name: str, lanes: int, extension: str) -> Dot:
+    def emit(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+        operands = (tirx.reinterpret(f"int16x{2 * lanes}", words) for words in (x, w))
+        return sums + _call(f"{extension}.pmadd.wd", lanes, *operands)
+
+    return Dot(name, lanes, "int16", "int16", emit, temporaries=1)
 
 
 DOTS = (
@@ -30,5 +33,6 @@ DOTS = (
     _vnni("vpdpwssd", 512, "int16", "int16", "int16x32"),
     _vnni("vpdpbusd", 256, "uint8", "int8", "int8x32"),
     _vnni("vpdpwssd", 256, "int16", "int16", "int16x16"),
-    Dot("vpmaddwd.256", 8, "int16", "int16", _vpmaddwd, temporaries=1),
+    _pmaddwd("vpmaddwd.256", 8, "avx2"),
+    _pmaddwd("pmaddwd.128", 4, "sse2"),
 )

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-_PREFIXES = {32: "llvm.x86.avx2.{}", 64: "llvm.x86.avx512.{}.512"}
+_PREFIXES = {16: "llvm.x86.sse2.{}.128", 32: "llvm.x86.avx2.{}", 64: "llvm.x86.avx512.{}.512"}
 _PART_BYTES = 16  # packs work on each such part of a register by itself
 
 

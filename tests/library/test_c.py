@@ -33,7 +33,8 @@ def test_the_example(tmp_path, example):
 @pytest.mark.parametrize(
     ("cpu", "target", "missing"),
     [
-        ("qemu64", "x86-64-avx2", "avx"),
+        ("qemu64", "x86-64-avx2", "ssse3"),
+        ("Nehalem", "x86-64-avx2", "avx"),
         ("SandyBridge", "x86-64-avx2", "avx2"),
         ("Haswell,-xsave", "x86-64-avx2", "avx"),
         ("Haswell", "x86-64-avxvnni", "avx_vnni"),

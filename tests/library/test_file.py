@@ -9,7 +9,7 @@ import pytest
 from qcompile import CompileError
 from qcompile.codegen import toolchain
 from qcompile.codegen.sources import C_FOLDER, c_prefix
-from qcompile.targets import builtin_targets
+from qcompile.targets.features import FEATURES
 from tests.library.lowered import affine, write
 from tests.library.programs import python, run
 
@@ -31,9 +31,9 @@ def test_it_needs_only_an_old_glibc_and_exports_only_its_header(library):
     assert sorted(exported) == sorted([*declared, "qcompile_interface"])
 
 
-def test_the_runtime_can_detect_what_every_target_requires():
+def test_the_runtime_can_detect_what_a_profile_may_require():
     known = re.findall(r'\{"(\w+)",', (C_FOLDER / "cpu.c").read_text())
-    assert all(set(target.requires) <= set(known) for target in builtin_targets())
+    assert sorted(known) == sorted(feature.name for each in FEATURES.values() for feature in each)
 
 
 def test_the_same_command_gives_the_same_bytes(tmp_path, library):

@@ -1,16 +1,15 @@
-"""Runs graphs through the schedules, on every instruction set that this machine runs or emulates."""
+"""Runs graphs through the schedules, on every instruction set that runs here or is emulated."""
 
 from dataclasses import replace
 from functools import reduce
 from operator import add
 
 import numpy as np
-import pytest
 from tvm import tirx
 
-import qcompile
 from qcompile.codegen import write_library
 from qcompile.compiler import lower
+from qcompile.devices import open_device
 from qcompile.graph import (
     GraphBuilder,
     bindings_of,
@@ -22,10 +21,14 @@ from qcompile.graph import (
     with_operands,
 )
 from qcompile.schedules.instructions import DOTS
-from qcompile.targets import builtin_targets, find_target, host_features, runs_here
+from qcompile.targets import find_target, host_features, runs_here
+from tests.devices.emulation import device_for
 from tests.reference import evaluate
 
-TARGETS = [target.name for target in builtin_targets()]
+# One for each set of instructions; the boards differ from these only in tuning.
+TARGETS = [
+    level.name for name in ("x86-64", "aarch64", "armv7") for level in find_target(name).levels
+]
 
 
 def _portable(dot):
@@ -45,12 +48,10 @@ def _portable(dot):
 
 
 def runnable(name):
-    """The target itself, or else one with its schedules that this machine runs."""
+    """The target itself, or one with its schedules if neither this machine nor QEMU has VNNI."""
     target, host = find_target(name), find_target("host")
-    if runs_here(target):
+    if runs_here(target) or target.triple != host.triple or "vnni" not in name:
         return target
-    if target.triple != host.triple:
-        pytest.skip(f"{name} is of another architecture")
     code = {key: getattr(host, key) for key in ("llvm_cpu", "llvm_features", "requires")}
     if "avx512_vnni" in host_features():  # it has AVX-VNNI's instructions, in another encoding
         return replace(target, **code)
@@ -59,7 +60,7 @@ def runnable(name):
 
 
 def side_by_side(problems):
-    """Several (module, inputs) as one, since a library takes longer to link than a kernel to build."""
+    """Several (module, inputs) as one, since linking takes longer than building a kernel."""
     builder, outputs, arrays = GraphBuilder(), {}, []
     for number, (module, inputs) in enumerate(problems):
         main = module["main"]
@@ -78,22 +79,26 @@ def side_by_side(problems):
     return builder.module(outputs), arrays
 
 
-def run(module, inputs, target, folder, threads=4):
-    """The outputs by name, which must not depend on the number of threads, and the layers."""
-    layers, path = [], folder / "model.so"
-    write_library([lower(module, target, threads, layers)], target, path)
-    model = qcompile.load(path, threads=1)
-    feeds = {port.name: array for port, array in zip(model.inputs, inputs)}
-    outputs = model.run(feeds)
-    for name, threaded in model.context(threads=2).run(feeds).items():
-        assert threaded.tobytes() == outputs[name].tobytes(), name
+def run(module, inputs, target, folder, threads=4, device=None):
+    """The outputs by name, which must not depend on the number of threads, and the layers.
+
+    `device` is by default this machine, or else the oldest emulated CPU that runs the target.
+    """
+    layers, path, device = [], folder / "model.so", device or device_for(target)
+    write_library([lower(module, level, threads, layers) for level in target.levels], target, path)
+    with open_device(device) as opened:
+        model = opened.load(path, threads=1)
+        feeds = {port.name: array for port, array in zip(model.variants[0][0], inputs)}
+        outputs = model.run(feeds)
+        for name, threaded in opened.load(path, threads=2).run(feeds).items():
+            assert threaded.tobytes() == outputs[name].tobytes(), name
     return outputs, layers
 
 
-def check(problems, target, folder, threads=4):
+def check(problems, target, folder, threads=4, device=None):
     """Compares with the NumPy reference, bit for bit, and returns the layers."""
     module, inputs = side_by_side(problems)
-    outputs, layers = run(module, inputs, target, folder, threads)
+    outputs, layers = run(module, inputs, target, folder, threads, device)
     for (name, actual), expected in zip(outputs.items(), evaluate(module, *inputs), strict=True):
         np.testing.assert_array_equal(actual, expected, err_msg=name, strict=True)
     return layers

@@ -39,11 +39,11 @@ static qcompile_status wrong_shapes(const qcompile_input *inputs, qcompile_error
   if (!error) return QCOMPILE_BAD_ARGUMENT;
   qc_fail(error, QCOMPILE_BAD_ARGUMENT, "got");
   for (int i = 0; i < qc_model.inputs; i++) {
-    append(error, "%s \"%s\" of shape ", i ? "," : "", qc_model.variants[0].ports[i].name);
+    append(error, "%s \"%s\" of shape ", i ? "," : "", qc_model.ports[0][i].name);
     append_shape(error, inputs[i].rank, inputs[i].shape);
   }
   for (int variant = 0; variant < qc_model.variant_count; variant++) {
-    const qcompile_port *ports = qc_model.variants[variant].ports;
+    const qcompile_port *ports = qc_model.ports[variant];
     for (int i = 0; i < qc_model.inputs; i++) {
       append(error, "%s", i ? ", " : variant ? " or " : "; expected ");
       append_shape(error, ports[i].rank, ports[i].shape);
@@ -74,13 +74,13 @@ qcompile_status qc_call_checked(qc_session *session, const qcompile_input *input
     return qc_fail(error, bad, "the array of inputs or of outputs is NULL");
   for (int i = 0; i < qc_model.inputs; i++)
     if (inputs[i].rank > 0 && !inputs[i].shape)
-      return qc_fail(error, bad, "the shape of \"%s\" is NULL", qc_model.variants[0].ports[i].name);
+      return qc_fail(error, bad, "the shape of \"%s\" is NULL", qc_model.ports[0][i].name);
 
   int variant = 0;
-  while (!has_shapes(inputs, qc_model.variants[variant].ports))
+  while (!has_shapes(inputs, qc_model.ports[variant]))
     if (++variant == qc_model.variant_count) return wrong_shapes(inputs, error);
 
-  const qcompile_port *ports = qc_model.variants[variant].ports;
+  const qcompile_port *ports = qc_model.ports[variant];
   void *buffers[qc_model.inputs + qc_model.outputs];
   for (int i = 0; i < qc_model.inputs + qc_model.outputs; i++) {
     const qcompile_output *output = i < qc_model.inputs ? NULL : &outputs[i - qc_model.inputs];

@@ -24,6 +24,7 @@ typedef struct {
 struct qc_session {
   pthread_mutex_t turn;
   int threads;
+  const qc_plan *level;
   qc_weights *weights;
   qc_region arena;
   qc_pool *pool;
@@ -96,13 +97,19 @@ __attribute__((destructor)) static void stop_watching_forks(void) { __cxa_finali
 
 /* Contexts */
 
-static qcompile_status check_cpu(qcompile_error *error) {
-  for (const char *const *feature = qc_model.features; *feature; feature++)
-    if (!qc_cpu_has(*feature))
-      return qc_fail(error, QCOMPILE_UNSUPPORTED,
-                     "this CPU lacks %s, which the target %s needs; compile for another --target",
-                     *feature, qc_model.target);
-  return QCOMPILE_OK;
+static const char *missing_feature(const qc_plan *level) {
+  const char *const *feature = level->features;
+  while (*feature && qc_cpu_has(*feature)) feature++;
+  return *feature;
+}
+
+static qcompile_status choose_level(const qc_plan **level, qcompile_error *error) {
+  const char *missing = NULL;
+  for (int i = 0; i < qc_model.level_count; i++)
+    if (!(missing = missing_feature(*level = &qc_model.levels[i]))) return QCOMPILE_OK;
+  return qc_fail(error, QCOMPILE_UNSUPPORTED,
+                 "this CPU lacks %s, which the target %s needs; compile for another --target",
+                 missing, qc_model.target);
 }
 
 static qcompile_status default_threads(int *threads, qcompile_error *error) {
@@ -130,19 +137,20 @@ static qcompile_status pack_weights(qc_session *session, qcompile_error *error) 
   qc_weights *weights = session->weights = calloc(1, sizeof *weights);
   if (!weights) return no_memory(error);
   weights->sessions = 1;
+  const qc_plan *level = session->level;
   qc_region arena;
-  if (!map_region(&weights->packed, qc_model.packed_bytes) ||
-      !map_arena(&arena, qc_model.load_memory, session->threads))
+  if (!map_region(&weights->packed, level->packed_bytes) ||
+      !map_arena(&arena, level->load_memory, session->threads))
     return no_memory(error);
-  qc_memory memory = memory_of(session, arena, qc_model.load_memory);
-  qc_pool_execute(session->pool, qc_model.load, &memory);
+  qc_memory memory = memory_of(session, arena, level->load_memory);
+  qc_pool_execute(session->pool, level->load, &memory);
   unmap_region(arena);
   return QCOMPILE_OK;
 }
 
 /* Packs the weights if there are none to share. */
-static qcompile_status create(qc_weights *weights, int threads, qc_session **result,
-                              qcompile_error *error) {
+static qcompile_status create(const qc_plan *level, qc_weights *weights, int threads,
+                              qc_session **result, qcompile_error *error) {
   if (threads < 1 || threads > QC_MOST_THREADS)
     return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "threads is %d, but must be from 1 to %d", threads,
                    QC_MOST_THREADS);
@@ -153,6 +161,7 @@ static qcompile_status create(qc_weights *weights, int threads, qc_session **res
   if (!session) return no_memory(error);
   *session = (qc_session){.turn = PTHREAD_MUTEX_INITIALIZER,
                           .threads = threads,
+                          .level = level,
                           .weights = weights,
                           .pool = qc_pool_create(threads)};
   if (weights) weights->sessions++;
@@ -160,7 +169,7 @@ static qcompile_status create(qc_weights *weights, int threads, qc_session **res
   LIST_INSERT_HEAD(&all_sessions, session, link);
   unlock_sessions();
 
-  bool allocated = session->pool && map_arena(&session->arena, qc_model.run_memory, threads);
+  bool allocated = session->pool && map_arena(&session->arena, level->run_memory, threads);
   qcompile_status status = allocated ? start_workers(session, error) : no_memory(error);
   if (!status && !weights) status = pack_weights(session, error);
   if (status)
@@ -173,16 +182,17 @@ static qcompile_status create(qc_weights *weights, int threads, qc_session **res
 qcompile_status qc_open(int threads, qc_session **result, qcompile_error *error) {
   if (!result) return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "the place for the context is NULL");
   *result = NULL;
-  qcompile_status status = check_cpu(error);
+  const qc_plan *level = NULL;
+  qcompile_status status = choose_level(&level, error);
   if (!status && !threads) status = default_threads(&threads, error);
-  return status ? status : create(NULL, threads, result, error);
+  return status ? status : create(level, NULL, threads, result, error);
 }
 
 qcompile_status qc_share(qc_session *other, int threads, qc_session **result,
                          qcompile_error *error) {
   if (result) *result = NULL;
   if (!other || !result) return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "a context is NULL");
-  return create(other->weights, threads ? threads : other->threads, result, error);
+  return create(other->level, other->weights, threads ? threads : other->threads, result, error);
 }
 
 void qc_close(qc_session *session) {
@@ -201,6 +211,10 @@ void qc_close(qc_session *session) {
 }
 
 int qc_thread_count(const qc_session *session) { return session ? session->threads : 0; }
+
+const char *qc_level_name(const qc_session *session) {
+  return session ? session->level->name : NULL;
+}
 
 /* No op keeps anything between calls, so there is nothing to clear. */
 void qc_clear_state(qc_session *session) { (void)session; }
@@ -221,30 +235,21 @@ static qcompile_status finish(const qc_variant *variant, const qc_memory *memory
 
 qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
                         qcompile_error *error) {
-  qc_memory memory = memory_of(session, session->arena, qc_model.run_memory);
+  const qc_plan *level = session->level;
+  qc_memory memory = memory_of(session, session->arena, level->run_memory);
   memory.caller = buffers;
   pthread_mutex_lock(&session->turn);
   qcompile_status status = start_workers(session, error); /* anew, after a fork */
   if (!status) {
-    qc_pool_execute(session->pool, qc_model.variants[variant].routine, &memory);
-    status = finish(&qc_model.variants[variant], &memory, error);
+    qc_pool_execute(session->pool, level->variants[variant].routine, &memory);
+    status = finish(&level->variants[variant], &memory, error);
   }
   pthread_mutex_unlock(&session->turn);
   return status;
 }
 
-/* The one symbol that every library has, whatever its prefix; `_Interface` in runtime.py. A program
- * may link several libraries that define it, so none of them uses it itself. */
-
-typedef struct {
-  const qc_program *program; /* starts with the description */
-  __typeof__(qc_open) *open;
-  __typeof__(qc_share) *share;
-  __typeof__(qc_close) *close;
-  __typeof__(qc_call) *call;
-  __typeof__(qc_clear_state) *clear_state;
-  __typeof__(qc_thread_count) *thread_count;
-} qc_interface;
-
+/* The one symbol that every library has, whatever its prefix. A program may link several libraries
+ * that define it, so none of them uses it itself. */
 __attribute__((visibility("default"))) const qc_interface qcompile_interface = {
-    &qc_model, qc_open, qc_share, qc_close, qc_call, qc_clear_state, qc_thread_count};
+    &qc_model, qc_open,        qc_share,        qc_close,
+    qc_call,   qc_clear_state, qc_thread_count, qc_level_name};

@@ -13,10 +13,14 @@ enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6 };
 enum { OSXSAVE_BIT = 27, DEFAULT_MXCSR = 0x1f80 };
 
 static const struct {
-  char name[12];
+  char name[16];
   uint32_t leaf;
   uint8_t subleaf, reg, bit, saves;
 } cpu_features[] = {
+    {"ssse3", 1, 0, ECX, 9, 0},
+    {"sse4_1", 1, 0, ECX, 19, 0},
+    {"sse4_2", 1, 0, ECX, 20, 0},
+    {"popcnt", 1, 0, ECX, 23, 0},
     {"fma", 1, 0, ECX, 12, SAVES_YMM},
     {"movbe", 1, 0, ECX, 22, 0},
     {"avx", 1, 0, ECX, 28, SAVES_YMM},
@@ -30,9 +34,12 @@ static const struct {
     {"avx512bw", 7, 0, EBX, 30, SAVES_ZMM},
     {"avx512vl", 7, 0, EBX, 31, SAVES_ZMM},
     {"avx512vbmi", 7, 0, ECX, 1, SAVES_ZMM},
+    {"avx512_vbmi2", 7, 0, ECX, 6, SAVES_ZMM},
+    {"gfni", 7, 0, ECX, 8, 0},
     {"avx512_vnni", 7, 0, ECX, 11, SAVES_ZMM},
     {"avx_vnni", 7, 1, EAX, 4, SAVES_YMM},
     {"abm", 0x80000001, 0, ECX, 5, 0},
+    {"sse4a", 0x80000001, 0, ECX, 6, 0},
 };
 
 static bool cpuid_bit(uint32_t leaf, uint32_t subleaf, int reg, int bit) {
@@ -66,6 +73,60 @@ uint64_t qc_enter_float_mode(void) {
 }
 
 void qc_leave_float_mode(uint64_t before) { __builtin_ia32_ldmxcsr((uint32_t)before); }
+
+#elif defined(__aarch64__) || defined(__arm__)
+
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+
+static const struct {
+  char name[8];
+  unsigned long word, mask;
+} cpu_features[] = {
+#if defined(__aarch64__)
+    {"neon", AT_HWCAP, HWCAP_ASIMD},
+    {"dotprod", AT_HWCAP, HWCAP_ASIMDDP},
+    {"rdm", AT_HWCAP, HWCAP_ASIMDRDM},
+    {"fp16", AT_HWCAP, HWCAP_ASIMDHP},
+    {"sha3", AT_HWCAP, HWCAP_SHA3},
+    {"sve", AT_HWCAP, HWCAP_SVE},
+    {"sve2", AT_HWCAP2, HWCAP2_SVE2},
+    {"i8mm", AT_HWCAP2, HWCAP2_I8MM},
+#else
+    {"neon", AT_HWCAP, HWCAP_NEON},
+    {"vfpv4", AT_HWCAP, HWCAP_VFPv4},
+    {"idiva", AT_HWCAP, HWCAP_IDIVA},
+#endif
+};
+
+bool qc_cpu_has(const char *feature) {
+  for (size_t i = 0; i < sizeof cpu_features / sizeof *cpu_features; i++)
+    if (!strcmp(cpu_features[i].name, feature))
+      return getauxval(cpu_features[i].word) & cpu_features[i].mask;
+  return false;
+}
+
+void qc_cpu_relax(void) { __asm__ volatile("yield"); }
+
+#if defined(__aarch64__)
+#define READ_FLOAT_MODE "mrs %0, fpcr"
+#define WRITE_FLOAT_MODE "msr fpcr, %0"
+#else
+#define READ_FLOAT_MODE "vmrs %0, fpscr"
+#define WRITE_FLOAT_MODE "vmsr fpscr, %0"
+#endif
+
+/* Returns the mode before. A write can stall the pipeline, and is seldom needed. */
+static uintptr_t set_float_mode(uintptr_t mode) {
+  uintptr_t before;
+  __asm__ volatile(READ_FLOAT_MODE : "=r"(before));
+  if (before != mode) __asm__ volatile(WRITE_FLOAT_MODE : : "r"(mode) : "memory");
+  return before;
+}
+
+uint64_t qc_enter_float_mode(void) { return set_float_mode(0); }
+
+void qc_leave_float_mode(uint64_t before) { set_float_mode((uintptr_t)before); }
 
 #else
 #error "the runtime does not know this architecture"

@@ -43,7 +43,6 @@ typedef struct {
 
 typedef struct {
   qc_routine routine;
-  const qcompile_port *ports; /* inputs, then outputs */
   int32_t copy_count;
   const qc_copy *copies;
   int32_t check_count;
@@ -54,15 +53,23 @@ typedef struct {
   size_t shared, per_thread;
 } qc_arena_size;
 
+/* The model as one kind of CPU runs it. */
 typedef struct {
-  const char *description, *target, *const *features, *constants;
-  int32_t step_count;
-  const qc_step *steps;
+  const char *name, *const *features;
   qc_routine load;
-  int32_t inputs, outputs, variant_count;
   const qc_variant *variants;
   size_t packed_bytes;
   qc_arena_size load_memory, run_memory;
+} qc_plan;
+
+typedef struct {
+  const char *description, *target, *constants;
+  int32_t step_count;
+  const qc_step *steps;
+  int32_t inputs, outputs, variant_count;
+  const qcompile_port *const *ports; /* by variant: the inputs, then the outputs */
+  int32_t level_count;
+  const qc_plan *levels; /* best first */
 } qc_program;
 
 extern const qc_program qc_model;
@@ -80,6 +87,19 @@ qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
                         qcompile_error *error);
 void qc_clear_state(qc_session *session);
 int qc_thread_count(const qc_session *session);
+const char *qc_level_name(const qc_session *session);
+
+/* The type of `qcompile_interface`; `_Interface` in runtime.py. */
+typedef struct {
+  const qc_program *program; /* starts with the description */
+  __typeof__(qc_open) *open;
+  __typeof__(qc_share) *share;
+  __typeof__(qc_close) *close;
+  __typeof__(qc_call) *call;
+  __typeof__(qc_clear_state) *clear_state;
+  __typeof__(qc_thread_count) *thread_count;
+  __typeof__(qc_level_name) *level_name;
+} qc_interface;
 
 /* arguments.c */
 
@@ -121,7 +141,7 @@ int qc_usable_cores(void);
 
 /* cpu.c: all that depends on the architecture. */
 
-/* `feature` is spelled as in /proc/cpuinfo. */
+/* `feature` is spelled as in a profile. */
 bool qc_cpu_has(const char *feature);
 void qc_cpu_relax(void);
 /* Rounds to nearest, keeps subnormals and masks exceptions. Returns the mode before. */

@@ -1,0 +1,26 @@
+"""Where a library runs: in this process, under QEMU, or on a board.
+
+with open_device("qemu:cortex-a53") as device:
+    outputs = device.load("model.so", threads=2).run({"input": x})
+"""
+
+from qcompile.devices.device import Device, DeviceError, LoadedModel
+from qcompile.devices.local import Local
+from qcompile.devices.qemu import Qemu
+from qcompile.devices.ssh import Ssh
+
+__all__ = ["Device", "DeviceError", "LoadedModel", "open_device"]
+
+
+def open_device(name: str, timeout: float | None = None) -> Device:
+    """The device of that name, which is first reached when it loads a library.
+
+    Another process or machine that stays silent for `timeout` seconds raises `DeviceError`.
+    """
+    if name == "local":
+        return Local()
+    if name.startswith("qemu:"):
+        return Qemu(name, timeout)
+    if name.startswith("ssh://"):
+        return Ssh(name, timeout)
+    raise DeviceError(f"unknown device {name!r}; expected local, qemu:CPU or ssh://USER@HOST:PORT")

@@ -1,0 +1,88 @@
+"""A child process that is talked to through its standard input and output."""
+
+import os
+import selectors
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+
+from qcompile.devices.device import DeviceError
+
+_EXIT_SECONDS = 2
+
+
+class EndedError(Exception):
+    """The process has gone. The message is its last words, or else how it ended."""
+
+    def __init__(self, status: int, words: str) -> None:
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        super().__init__(words or cause)
+        self.status = status
+
+
+class Channel:
+    """No operation waits longer than `timeout` seconds for progress: it raises `TimeoutError`."""
+
+    def __init__(self, command: Sequence[str], timeout: float | None) -> None:
+        self.timeout = timeout
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
+            )
+        except OSError as error:
+            self._errors.close()
+            raise DeviceError(f"cannot start {command[0]}: {error.strerror}") from None
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        os.set_blocking(self._input.fileno(), False)
+
+    def send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._await(self._input.fileno(), selectors.EVENT_WRITE)
+            try:
+                rest = rest[os.write(self._input.fileno(), rest) :]
+            except BrokenPipeError:
+                raise self._ended() from None
+
+    def receive(self, count: int, extra_seconds: float = 0) -> bytearray:
+        data = bytearray()
+        while len(data) < count:
+            self._await(self._output.fileno(), selectors.EVENT_READ, extra_seconds)
+            if not (part := os.read(self._output.fileno(), min(count - len(data), 2**16))):
+                raise self._ended()
+            data += part
+        return data
+
+    def skip_past(self, marker: bytes) -> None:
+        seen = self.receive(len(marker))
+        while seen != marker:
+            seen = seen[1:] + self.receive(1)
+
+    def close(self) -> None:
+        self._stop()
+        self._output.close()
+        self._errors.close()
+
+    def _await(self, descriptor: int, event: int, extra_seconds: float = 0) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(descriptor, event)
+            if not selector.select(None if self.timeout is None else self.timeout + extra_seconds):
+                raise TimeoutError
+
+    def _stop(self) -> int:
+        self._input.close()
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(_EXIT_SECONDS)
+        self._process.kill()
+        return self._process.wait()
+
+    def _ended(self) -> EndedError:
+        status = self._stop()
+        self._errors.seek(0)
+        lines = self._errors.read().decode(errors="replace").splitlines()
+        words = [line.strip() for line in lines if line.strip() and "warning:" not in line.lower()]
+        return EndedError(status, words[-1] if words else "")

@@ -1,0 +1,44 @@
+"""What all devices offer."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+
+from qcompile.runtime import Port
+
+
+class DeviceError(Exception):
+    """A device that cannot be reached, or that stopped answering. It may be asked to load again."""
+
+
+class LoadedModel(Protocol):
+    """A library on a device. Its members and errors are those of `qcompile.Model`."""
+
+    variants: tuple[tuple[tuple[Port, ...], tuple[Port, ...]], ...]
+    threads: int
+    level: str
+    load_seconds: float
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]: ...
+
+    def time(self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int) -> list[float]:
+        """The seconds of each call, of at least `fewest` in a row that last at least `seconds`."""
+
+
+class Device(AbstractContextManager["Device"]):
+    name: str
+    emulated = False  # if so, its times mean nothing
+
+    @abstractmethod
+    def load(self, library: str | os.PathLike[str], threads: int | None = None) -> LoadedModel:
+        """Loads a library in place of the one before, whose model may no longer be used."""
+
+    def close(self) -> None:
+        """Ends whatever the device has started."""
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

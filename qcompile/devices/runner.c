@@ -1,0 +1,158 @@
+/* Loads and calls libraries on a device, for runner.py.
+ *
+ * Requests come on the standard input, as 64-bit little-endian numbers followed by data:
+ *
+ *   LOAD threads bytes, the library
+ *   CALL variant nanoseconds fewest with_outputs inputs buffers, each one's size, the inputs
+ *
+ * An answer is a qcompile_status, a length and that many bytes. They are the error's text; or the
+ * threads, the nanoseconds of loading and the level's name; or the outputs; or each call's
+ * nanoseconds. The runner ends when its input is closed, even in the middle of a call.
+ */
+#include <dlfcn.h>
+#include <err.h>
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <runtime.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { LOAD = 1, CALL = 2 };
+
+static void *library;
+static const qc_interface *interface;
+static qc_session *session;
+
+static void receive(void *data, size_t bytes) {
+  if (fread(data, 1, bytes, stdin) != bytes) exit(0);
+}
+
+static uint64_t receive_number(void) {
+  uint64_t number;
+  receive(&number, sizeof number);
+  return number;
+}
+
+static void send_number(uint64_t number) { fwrite(&number, sizeof number, 1, stdout); }
+
+static void begin_answer(qcompile_status status, uint64_t bytes) {
+  send_number(status);
+  send_number(bytes);
+}
+
+static void refuse(qcompile_status status, const char *text) {
+  begin_answer(status, strlen(text));
+  fputs(text, stdout);
+}
+
+static uint64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
+}
+
+static void *allocated(void *memory) {
+  if (!memory) errx(1, "out of memory");
+  return memory;
+}
+
+static void *new_buffer(size_t bytes) {
+  return allocated(aligned_alloc(QC_CACHE_LINE, (bytes / QC_CACHE_LINE + 1) * QC_CACHE_LINE));
+}
+
+/* The system loads only from a file. */
+static void *open_library(const void *code, size_t bytes) {
+  const char *folder = getenv("TMPDIR");
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s/qcompile-XXXXXX", folder && *folder ? folder : "/tmp");
+  FILE *file = fdopen(mkstemp(path), "w");
+  bool written = file && fwrite(code, 1, bytes, file) == bytes && !fclose(file);
+  void *handle = written ? dlopen(path, RTLD_NOW) : NULL;
+  if (!written) warn("cannot write %s", path);
+  unlink(path);
+  if (!written) exit(1);
+  return handle;
+}
+
+static void load(void) {
+  int threads = (int)receive_number();
+  size_t bytes = receive_number();
+  void *code = new_buffer(bytes);
+  receive(code, bytes);
+  if (session) interface->close(session);
+  if (library) dlclose(library);
+  session = NULL;
+  library = open_library(code, bytes);
+  free(code);
+  interface = library ? dlsym(library, "qcompile_interface") : NULL;
+  if (!interface) return refuse(QCOMPILE_UNSUPPORTED, dlerror());
+
+  qcompile_error error;
+  uint64_t start = now();
+  qcompile_status status = interface->open(threads, &session, &error);
+  uint64_t elapsed = now() - start;
+  if (status) return refuse(status, error.text);
+  const char *level = interface->level_name(session);
+  begin_answer(QCOMPILE_OK, 2 * sizeof(uint64_t) + strlen(level));
+  send_number(interface->thread_count(session));
+  send_number(elapsed);
+  fputs(level, stdout);
+}
+
+static void call(void) {
+  int variant = (int)receive_number();
+  uint64_t duration = receive_number(), fewest = receive_number();
+  bool with_outputs = receive_number();
+  size_t inputs = receive_number(), count = receive_number();
+  size_t sizes[count + 1], output_bytes = 0;
+  void *buffers[count + 1];
+  for (size_t i = 0; i < count; i++) buffers[i] = new_buffer(sizes[i] = receive_number());
+  for (size_t i = 0; i < inputs; i++) receive(buffers[i], sizes[i]);
+  for (size_t i = inputs; i < count; i++) output_bytes += sizes[i];
+
+  qcompile_error error;
+  qcompile_status status = QCOMPILE_OK;
+  uint64_t *times = NULL, deadline = now() + duration;
+  size_t calls = 0, room = 0;
+  while (!status && (calls < fewest || now() < deadline)) {
+    if (calls == room) times = allocated(realloc(times, (room = 2 * room + 64) * sizeof *times));
+    uint64_t start = now();
+    status = interface->call(session, variant, buffers, &error);
+    times[calls++] = now() - start;
+  }
+
+  if (status) {
+    refuse(status, error.text);
+  } else if (with_outputs) {
+    begin_answer(status, output_bytes);
+    for (size_t i = inputs; i < count; i++) fwrite(buffers[i], 1, sizes[i], stdout);
+  } else {
+    begin_answer(status, calls * sizeof *times);
+    fwrite(times, sizeof *times, calls, stdout);
+  }
+  free(times);
+  for (size_t i = 0; i < count; i++) free(buffers[i]);
+}
+
+static void *exit_on_hangup(void *unused) {
+  struct pollfd input = {STDIN_FILENO, POLLRDHUP, 0};
+  while (poll(&input, 1, -1) < 1) continue;
+  _exit(0);
+}
+
+int main(void) {
+  pthread_t watcher;
+  pthread_create(&watcher, NULL, exit_on_hangup, NULL);
+  fputs("qcompile runner\n", stdout);
+  while (!fflush(stdout)) {
+    switch (receive_number()) {
+      case LOAD: load(); break;
+      case CALL: call(); break;
+      default: errx(1, "unknown request");
+    }
+  }
+}

@@ -1,0 +1,142 @@
+"""Devices on which runner.c loads and calls the libraries. One runner serves many in turn."""
+
+import math
+import os
+import struct
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from qcompile.devices.channel import Channel, EndedError
+from qcompile.devices.device import Device, DeviceError, LoadedModel
+from qcompile.runtime import LoadError, Port, Signature, call_error, describe, thread_count
+
+_GREETING = b"qcompile runner\n"
+
+
+class _Request(IntEnum):
+    LOAD = 1
+    CALL = 2
+
+
+class RunnerDevice(Device):
+    """A kind of device has only to say how the runner is started there."""
+
+    def __init__(self, name: str, timeout: float | None) -> None:
+        self.name, self.timeout = name, timeout
+        self._channel: Channel | None = None
+        self._triple = ""
+        self._model: _RunnerModel | None = None
+
+    @abstractmethod
+    def start(self, triple: str) -> Channel:
+        """Starts `runner_program(triple)`."""
+
+    def explain(self, ended: EndedError, triple: str) -> str:
+        """Why the runner did not start."""
+        return str(ended)
+
+    def load(self, library: str | os.PathLike[str], threads: int | None = None) -> LoadedModel:
+        count, description = thread_count(threads), describe(library)
+        self._connect(description["target"]["triple"])
+        self._model, code = None, Path(library).read_bytes()
+        status, answer = self.ask([_Request.LOAD, count, len(code)], [code])
+        if status:
+            raise LoadError(f"{library} on {self.name}: {answer.decode(errors='replace')}")
+        self._model = _RunnerModel(self, Signature(description), answer)
+        return self._model
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = self._model = None
+
+    def holds(self, model: LoadedModel) -> bool:
+        return model is self._model
+
+    def ask(
+        self, numbers: Sequence[int], data: Sequence[bytes], seconds: float = 0
+    ) -> tuple[int, bytearray]:
+        """The status and the answer of a request that is meant to take `seconds`."""
+        assert self._channel
+        with self._closed_on_failure():
+            for part in struct.pack(f"<{len(numbers)}Q", *numbers), *data:
+                self._channel.send(part)
+            status, length = struct.unpack("<2Q", self._channel.receive(16, seconds))
+            return status, self._channel.receive(length)
+
+    def _connect(self, triple: str) -> None:
+        if self._channel and self._triple == triple:
+            return
+        self.close()
+        with self._closed_on_failure():
+            try:
+                self._channel, self._triple = self.start(triple), triple
+                self.deliver(self._channel, triple)
+                self._channel.skip_past(_GREETING)  # a login script may have printed something
+            except EndedError as ended:
+                raise DeviceError(f"{self.name}: {self.explain(ended, triple)}") from None
+
+    def deliver(self, channel: Channel, triple: str) -> None:
+        """Sends whatever the command of `start` reads before the runner takes over."""
+
+    @contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()  # a request that was cut short leaves the two sides out of step
+            if isinstance(error, TimeoutError):
+                raise DeviceError(f"{self.name}: no answer in {self.timeout:g} s") from None
+            if isinstance(error, EndedError):
+                raise DeviceError(f"{self.name}: the run ended early: {error}") from None
+            raise
+
+
+@cache
+def runner_program(triple: str) -> bytes:
+    from qcompile.codegen import toolchain  # which brings TVM, and a local run does without
+
+    return toolchain.program(triple, Path(__file__).with_suffix(".c"))
+
+
+class _RunnerModel:
+    def __init__(self, device: RunnerDevice, signature: Signature, answer: bytearray) -> None:
+        self._device, self._signature = device, signature
+        self.variants = signature.ports
+        self.threads, nanoseconds = struct.unpack_from("<2Q", answer)
+        self.load_seconds = nanoseconds / 1e9
+        self.level = answer[16:].decode(errors="replace")
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        ports, answer = self._call(inputs, 0, 1, with_outputs=True)
+        outputs, offset = {}, 0
+        for port in ports:
+            flat = np.frombuffer(answer, port.dtype, math.prod(port.shape), offset)
+            outputs[port.name] = flat.reshape(port.shape).copy()
+            offset += flat.nbytes
+        return outputs
+
+    def time(self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int) -> list[float]:
+        _, answer = self._call(inputs, seconds, fewest, with_outputs=False)
+        return [nanoseconds / 1e9 for (nanoseconds,) in struct.iter_unpack("<Q", answer)]
+
+    def _call(
+        self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int, with_outputs: bool
+    ) -> tuple[Sequence[Port], bytearray]:
+        if not self._device.holds(self):
+            raise DeviceError(f"{self._device.name} no longer holds this model; load it again")
+        arrays = [np.asarray(value) for value in self._signature.in_order(inputs)]
+        variant = self._signature.variant_for(arrays)
+        sizes = [math.prod(p.shape) * p.dtype.itemsize for p in variant.inputs + variant.outputs]
+        request = [_Request.CALL, variant.index, round(seconds * 1e9), fewest, with_outputs]
+        request += [len(arrays), len(sizes), *sizes]
+        status, answer = self._device.ask(request, [array.tobytes() for array in arrays], seconds)
+        if status:
+            raise call_error(status, answer)
+        return variant.outputs, answer

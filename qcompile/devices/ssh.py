@@ -1,0 +1,66 @@
+"""A board that the user's own OpenSSH client reaches. It needs only a shell and glibc."""
+
+import re
+import shlex
+import shutil
+
+from qcompile.devices.channel import Channel, EndedError
+from qcompile.devices.device import DeviceError
+from qcompile.devices.runner import RunnerDevice, runner_program
+
+# No character that a shell reads, since ssh may put these into a ProxyCommand; no leading dash.
+_ADDRESS = re.compile(
+    r"ssh://(?:(?P<user>\w[\w.@+-]*)@)?"
+    r"(?:(?P<host>\w[\w.-]*)|\[(?P<ipv6>[0-9A-Fa-f:.]+(?:%\w+)?)\])"
+    r"(?::(?P<port>[0-9]{1,5}))?/?"
+)
+
+_SSH_FAILED = 255
+
+# Reads the runner from the connection and then leaves the connection to it. Nothing follows the
+# runner until it has greeted, so `head` cannot read too far.
+_SCRIPT = (
+    'f=$(mktemp) || exit; trap "rm -f \\"\\$f\\"" EXIT; trap exit HUP PIPE TERM; '
+    'head -c {size} >"$f" && chmod 700 "$f" || exit; "$f"; s=$?; '
+    "case $s in 2|126|127) "
+    'echo "the board is $(uname -m) with $(getconf LONG_BIT)-bit programs" >&2; exit 126;; '
+    "esac; exit $s"
+)
+_CANNOT_EXECUTE = 126
+
+
+class Ssh(RunnerDevice):
+    def __init__(self, name: str, timeout: float | None) -> None:
+        super().__init__(name, timeout)
+        address = _ADDRESS.fullmatch(name)
+        if not address or not 0 < int(address["port"] or 22) < 2**16:
+            raise DeviceError(f"{name!r} is not of the form ssh://[USER@]HOST[:PORT]")
+        # What the address leaves out is left to the user's configuration.
+        self._destination = [
+            *(["-l", address["user"]] if address["user"] else []),
+            *(["-p", address["port"]] if address["port"] else []),
+            "--",
+            address["host"] or address["ipv6"],
+        ]
+
+    def start(self, triple: str) -> Channel:
+        if not shutil.which("ssh"):
+            raise DeviceError(
+                f"{self.name} needs ssh; on Debian and Ubuntu: apt install openssh-client"
+            )
+        script = _SCRIPT.format(size=len(runner_program(triple)))
+        # These would spoil the stream or the command, if the configuration had them for logins.
+        plain = ["-T", "-o", "RemoteCommand=none"]
+        command = shlex.join(["sh", "-c", script])
+        return Channel(["ssh", *plain, *self._destination, command], self.timeout)
+
+    def deliver(self, channel: Channel, triple: str) -> None:
+        channel.send(runner_program(triple))
+
+    def explain(self, ended: EndedError, triple: str) -> str:
+        if ended.status == _CANNOT_EXECUTE:
+            return (
+                f"cannot run a library for {triple.partition('-')[0]}: {ended}; it needs that "
+                "architecture, glibc, and a TMPDIR from which programs may run"
+            )
+        return f"cannot connect: {ended}" if ended.status == _SSH_FAILED else str(ended)

@@ -1,0 +1,56 @@
+"""What a profile holds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the schedules and the linker know about one kind of CPU."""
+
+    name: str
+    description: str
+    triple: str
+    llvm_cpu: str
+    llvm_features: tuple[str, ...]
+    requires: tuple[str, ...]  # CPU features, which are checked at load
+    instructions: tuple[str, ...]  # dot products that the schedules may use, best first
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int
+
+    @property
+    def architecture(self) -> str:
+        """One of x86_64, aarch64 and armv7."""
+        return self.triple.partition("-")[0]
+
+    @property
+    def levels(self) -> tuple["Target", ...]:
+        return (self,)
+
+    @property
+    def llvm(self) -> dict[str, object]:
+        """The arguments of `tvm.target.Target`."""
+        # Without a vendor LLVM misreads the rest, and takes another calling convention on ARMv7.
+        triple, features = self.triple.replace("-", "-unknown-", 1), list(self.llvm_features)
+        return {"kind": "llvm", "mtriple": triple, "mcpu": self.llvm_cpu, "mattr": features}
+
+
+@dataclass(frozen=True)
+class Family:
+    """Several targets in one library, which takes the first that the CPU runs."""
+
+    name: str
+    description: str
+    levels: tuple[Target, ...]
+
+    @property
+    def triple(self) -> str:
+        return self.levels[-1].triple
+
+    @property
+    def requires(self) -> tuple[str, ...]:
+        return self.levels[-1].requires
+
+
+Profile = Target | Family
