@@ -74,6 +74,11 @@ def _to_codes(steps, zero):
     return np.clip(codes, limits.min, limits.max).astype(zero.dtype)
 
 
+def _away(x):
+    x = x.astype(np.float64)
+    return np.where(np.abs(x - np.trunc(x)) == 0.5, np.trunc(x) + np.sign(x), np.rint(x))
+
+
 def _centered(codes, zero):
     return codes.astype(np.int64) - zero.astype(np.int64)
 
@@ -205,6 +210,7 @@ _SAME_IN_NUMPY = (  # noqa: SIM905
 OPS = {
     **{f"relax.{name}": getattr(np, name) for name in _SAME_IN_NUMPY},
     "relax.divide": _divide,
+    "relax.right_shift": lambda x, count: x >> (count & (8 * x.itemsize - 1)),
     "relax.maximum": _maximum,
     "relax.minimum": _minimum,
     "relax.sign": lambda x: np.where(x == 0, x, np.sign(x)),
@@ -237,6 +243,8 @@ OPS = {
     "qcompile.sum_pool": _sum_pool,
     "qcompile.resample": _resample,
     "qcompile.quantize": lambda x, scale, zero: _to_codes(x / scale, zero),
+    "qcompile.quantize_away": lambda steps, zero: _to_codes(_away(steps), zero),
+    "qcompile.widen_half": lambda bits: bits.view(np.float16).astype(np.float32),
     "qcompile.dequantize": _dequantize,
     "qcompile.requantize": lambda sums, scale, zero: _to_codes(np.float32(sums) * scale, zero),
     "qcompile.lookup": lambda codes, table: table[codes.astype(np.uint8)],

@@ -9,7 +9,7 @@ from pathlib import Path
 import tvm
 
 from qcompile.errors import CompileError
-from qcompile.frontends import onnx
+from qcompile.frontends import onnx, tflite
 from qcompile.frontends.options import ModelOptions
 
 __all__ = ["ModelOptions", "read_model"]
@@ -31,7 +31,9 @@ def read_model(
         raise CompileError(f"{file} is empty")
     if content.startswith(_LFS_POINTER):
         raise CompileError(f"{file} is a Git LFS pointer; fetch the model with `git lfs pull`")
+    if flatbuffer := tflite.parse(content, file):
+        return [tflite.convert(flatbuffer, options, shapes) for shapes in options.variants()]
     graph = onnx.parse(content, file)
     if graph is None:
-        raise CompileError(f"{file} is not an ONNX model, or is damaged or cut short")
+        raise CompileError(f"{file} is not an ONNX or TFLite model, or is damaged or cut short")
     return [onnx.convert(graph, options, shapes) for shapes in options.variants()]

@@ -15,7 +15,9 @@ from qcompile.ops.quantization import (
     dequantize,
     lookup,
     quantize,
+    quantize_away,
     requantize,
+    widen_half,
 )
 from qcompile.ops.registry import DEFINITIONS
 from qcompile.ops.resampling import RESAMPLE, resample
@@ -38,7 +40,9 @@ __all__ = [
     "lookup",
     "matmul",
     "quantize",
+    "quantize_away",
     "requantize",
     "resample",
     "sum_pool",
+    "widen_half",
 ]

@@ -43,6 +43,11 @@ def _divide(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return a / b if _is_float(a) else _integer_division(tirx.truncdiv, a, b)
 
 
+def _right_shift(x: ir.Expr, count: ir.Expr) -> ir.Expr:
+    """The count wraps around at the type's width."""
+    return x >> (count & _like(count, x.ty.dtype.bits - 1))
+
+
 def _negative(x: ir.Expr) -> ir.Expr:
     return transcendental.negative(x) if _is_float(x) else _like(x, 0) - x
 
@@ -99,6 +104,7 @@ _ELEMENTS: dict[str, Callable[..., ir.Expr]] = {
     "subtract": operator.sub,
     "multiply": _multiply,
     "divide": _divide,
+    "right_shift": _right_shift,
     "maximum": rounding.larger,
     "minimum": rounding.smaller,
     "negative": _negative,

@@ -4,7 +4,7 @@ Scales and zero points are operands that broadcast against the data, so per-tens
 run-time parameters are one case. A result's integer type is that of its zero point.
 """
 
-from tvm import ir, relax, te
+from tvm import ir, relax, te, tirx
 
 from qcompile.errors import CompileError
 from qcompile.graph import Shape, dtype_of, shape_of
@@ -12,9 +12,11 @@ from qcompile.ops import rounding
 from qcompile.ops.registry import call_op, define_op, elementwise, expect_broadcast, expect_dtype
 
 QUANTIZE = "qcompile.quantize"
+QUANTIZE_AWAY = "qcompile.quantize_away"
 DEQUANTIZE = "qcompile.dequantize"
 REQUANTIZE = "qcompile.requantize"
 LOOKUP = "qcompile.lookup"
+WIDEN_HALF = "qcompile.widen_half"
 
 BYTES = ("uint8", "int8")
 CODES = (*BYTES, "uint16", "int16")
@@ -24,6 +26,11 @@ SUMS = ("int32", "int64")
 def quantize(x: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> relax.Call:
     """saturate(even(x / scale) + zero)"""
     return call_op(QUANTIZE, x, scale, zero)
+
+
+def quantize_away(steps: relax.Expr, zero: relax.Expr) -> relax.Call:
+    """saturate(away(steps) + zero)"""
+    return call_op(QUANTIZE_AWAY, steps, zero)
 
 
 def dequantize(codes: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> relax.Call:
@@ -41,6 +48,11 @@ def lookup(codes: relax.Expr, table: relax.Expr) -> relax.Call:
     return call_op(LOOKUP, codes, table)
 
 
+def widen_half(bits: relax.Expr) -> relax.Call:
+    """The float32 values of float16 numbers that are held as uint16."""
+    return call_op(WIDEN_HALF, bits)
+
+
 def _check_parameters(data: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> None:
     expect_dtype("the scale", scale, "float32")
     expect_broadcast("the scale", scale, shape_of(data))
@@ -52,6 +64,13 @@ def _quantize_type(x: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> tuple[
     expect_dtype("the zero point", zero, *CODES)
     _check_parameters(x, scale, zero)
     return shape_of(x), dtype_of(zero)
+
+
+def _quantize_away_type(steps: relax.Expr, zero: relax.Expr) -> tuple[Shape, str]:
+    expect_dtype("the input", steps, "float32")
+    expect_dtype("the zero point", zero, *CODES)
+    expect_broadcast("the zero point", zero, shape_of(steps))
+    return shape_of(steps), dtype_of(zero)
 
 
 def _dequantize_type(codes: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> tuple[Shape, str]:
@@ -79,6 +98,26 @@ def _lookup(code: ir.Expr, table: te.Tensor) -> ir.Expr:
     return table(code.astype("int32") & 255)
 
 
+def _widen_half_type(bits: relax.Expr) -> tuple[Shape, str]:
+    expect_dtype("the input", bits, "uint16")
+    return shape_of(bits), "float32"
+
+
+def _widen_half(half: ir.Expr) -> ir.Expr:
+    """In integers, since a CPU without the instruction would call a support library."""
+
+    def widened(bits: ir.Expr) -> ir.Expr:
+        size = bits & 0x7FFF
+        subnormal = tirx.reinterpret("int32", size.astype("float32") * rounding.f32(2**-24))
+        rebias = tirx.Select(size < 0x7C00, (127 - 15) << 23, (255 - 31) << 23)
+        unsigned = tirx.Select(size < 0x400, subnormal, (size << 13) + rebias)
+        return tirx.reinterpret("float32", unsigned | (bits >> 15 << 31))
+
+    return rounding.let(half.astype("int32"), widened)
+
+
+define_op(WIDEN_HALF, _widen_half_type, elementwise(_widen_half))
+define_op(QUANTIZE_AWAY, _quantize_away_type, elementwise(rounding.quantize_away))
 define_op(QUANTIZE, _quantize_type, elementwise(rounding.quantize))
 define_op(DEQUANTIZE, _dequantize_type, elementwise(rounding.dequantize))
 define_op(REQUANTIZE, _requantize_type, elementwise(rounding.requantize))

@@ -48,22 +48,35 @@ def smaller(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return let(a, lambda x: let(b, lambda y: tirx.Select(y < x, y, x)))
 
 
+def saturate(wide: ir.Expr, dtype: str) -> ir.Expr:
+    """An int32 as the nearest value of a narrower type."""
+    limits = np.iinfo(dtype)
+    return tirx.Max(tirx.Min(wide, int(limits.max)), int(limits.min)).astype(dtype)
+
+
 def to_code(steps: ir.Expr, zero: ir.Expr) -> ir.Expr:
     """Rounds ties to even, adds `zero` and saturates to its 8- or 16-bit type.
 
     NaN gives the lowest code, as in ONNX Runtime.
     """
-    dtype = scalar_type(zero)
-    limits = np.iinfo(dtype)
     # The lower bound keeps the sum positive and catches NaN; it also parts a product from the sum.
     bits = tirx.reinterpret("int32", larger(f32(-(2**17)), steps) + f32(float(_MAGIC)))
     code = bits + (zero.astype("int32") - int(_MAGIC.view(np.int32)))
-    return tirx.Max(tirx.Min(code, int(limits.max)), int(limits.min)).astype(dtype)
+    return saturate(code, scalar_type(zero))
 
 
 def quantize(x: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
     """even(x / scale) + zero: a true division, since a reciprocal would round otherwise."""
     return to_code(x / scale, zero)
+
+
+def quantize_away(steps: ir.Expr, zero: ir.Expr) -> ir.Expr:
+    """Rounds ties away from zero, adds `zero` and saturates. NaN gives the lowest code."""
+    # Just under a half, since adding a whole one would carry the float below a tie over it.
+    half = float(np.nextafter(np.float32(0.5), np.float32(0)))
+    bounded = smaller(f32(2**17), larger(f32(-(2**17)), steps))
+    nudged = let(bounded, lambda x: x + tirx.Select(x < f32(0), f32(-half), f32(half)))
+    return saturate(nudged.astype("int32") + zero.astype("int32"), scalar_type(zero))
 
 
 def centered(code: ir.Expr, zero: ir.Expr) -> ir.Expr:

@@ -30,8 +30,8 @@ def small_model():
     [
         (None, "No such file"),
         (b"", "is empty"),
-        (b"Not Found\n", "not an ONNX model"),
-        (b"\x08\x07", "not an ONNX model"),
+        (b"Not Found\n", "not an ONNX"),
+        (b"\x08\x07", "not an ONNX"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
     ],
 )

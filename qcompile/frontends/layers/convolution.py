@@ -11,6 +11,7 @@ from qcompile import ops
 from qcompile.errors import CompileError
 from qcompile.frontends.layers.quantization import dequantize
 from qcompile.frontends.tensor import Tensor, concat
+from qcompile.graph import Shape
 from qcompile.ops.window import Pair, Window
 
 
@@ -72,47 +73,68 @@ class _Phases:
         )
 
 
-def convolve_transposed(
-    x: Tensor, w: Tensor, bias: Tensor | None, window: Window, groups: int, first: Pair, size: Pair
-) -> Tensor:
-    """A transposed convolution by weights of shape [inputs, outputs per group, height, width].
+class Transposed:
+    """A transposed convolution by weights of `shape` [inputs, outputs per group, height, width].
 
-    The result is the part of that `size` which starts at position `first` of the full one.
+    Its result is the part of that `size` which starts at position `first` of the full one.
 
     It is one stride-1 convolution with a set of channels for each phase of the stride, then a
     pixel shuffle, so that no multiply-add is spent on zeros put between the inputs.
     """
-    inputs, depth, height, width = w.shape
-    if inputs != x.shape[3] or groups < 1 or inputs % groups:
-        raise CompileError(
-            f"{x.shape[3]} input channels in {groups} group(s) do not match weights with {inputs}"
-        )
-    if min(size) < 1:
-        raise CompileError("the padding leaves no output")
-    rows, columns = (_Phases.of(window, a, x.shape[1 + a], first[a], size[a]) for a in (0, 1))
-    row, column = rows.taps[:, None, :, None], columns.taps[None, :, None, :]
-    taps = np.where((row < 0) | (column < 0), height * width, row * width + column)
-    phases, extent = window.strides, taps.shape[2:]
 
-    def spread_weights(weights: Tensor, fill: Tensor) -> Tensor:
+    def __init__(
+        self, x: Tensor, shape: Shape, window: Window, groups: int, first: Pair, size: Pair
+    ) -> None:
+        inputs, self._depth, height, width = shape
+        if inputs != x.shape[3] or groups < 1 or inputs % groups:
+            raise CompileError(
+                f"{x.shape[3]} input channels in {groups} group(s) do not match weights "
+                f"with {inputs}"
+            )
+        if min(size) < 1:
+            raise CompileError("the padding leaves no output")
+        rows, columns = (_Phases.of(window, a, x.shape[1 + a], first[a], size[a]) for a in (0, 1))
+        row, column = rows.taps[:, None, :, None], columns.taps[None, :, None, :]
+        self._taps = np.where((row < 0) | (column < 0), height * width, row * width + column)
+        self._groups, self._phases = groups, window.strides
+        self._kept = {1: rows.kept, 2: columns.kept}
+        (top, bottom), (left, right) = rows.padding, columns.padding
+        padding, dilation = (top, left, bottom, right), (rows.dilation, columns.dilation)
+        self.window = Window(self._taps.shape[2:], (1, 1), padding, dilation)
+
+    def weights(self, weights: Tensor, fill: Tensor) -> Tensor:
+        """Those of the ordinary convolution. `fill` stands for zero."""
+        inputs, depth, taps = weights.shape[0], self._depth, self._taps
         flat = weights.reshape(inputs, depth, -1)
-        spare = fill.broadcast_to(w.shape).reshape(inputs, depth, -1).slice({2: slice(1)})
-        spread = concat([flat, spare], 2).take(taps, 2).reshape(groups, -1, depth, *taps.shape)
-        return spread.transpose(0, 3, 4, 2, 5, 6, 1).reshape(-1, *extent, inputs // groups)
+        spare = fill.broadcast_to(weights.shape).reshape(inputs, depth, -1).slice({2: slice(1)})
+        spread = concat([flat, spare], 2).take(taps, 2)
+        spread = spread.reshape(self._groups, -1, depth, *taps.shape).transpose(0, 3, 4, 2, 5, 6, 1)
+        return spread.reshape(-1, *self.window.size, inputs // self._groups)
 
-    def spread_bias(vector: Tensor, _: Tensor) -> Tensor:
-        grouped = vector.reshape(groups, 1, depth)
-        return grouped.broadcast_to((groups, math.prod(phases), depth)).reshape(-1)
+    def per_channel(self, vector: Tensor) -> Tensor:
+        """A bias or the like, for the channels of the ordinary convolution."""
+        grouped = vector.reshape(self._groups, 1, self._depth)
+        return grouped.broadcast_to((self._groups, math.prod(self._phases), self._depth)).reshape(
+            -1
+        )
 
-    (top, bottom), (left, right) = rows.padding, columns.padding
-    plain = Window(extent, (1, 1), (top, left, bottom, right), (rows.dilation, columns.dilation))
-    y = convolve(x, rearranged(w, spread_weights), plain, groups)
-    y = add_bias(y, bias and rearranged(bias, spread_bias))
-    if phases != (1, 1):
-        n, h, v, _ = y.shape
-        y = y.reshape(n, h, v, groups, *phases, depth).transpose(0, 1, 4, 2, 5, 3, 6)
-        y = y.reshape(n, h * phases[0], v * phases[1], groups * depth)
-    return y.slice({1: rows.kept, 2: columns.kept})
+    def interleaved(self, y: Tensor) -> Tensor:
+        """The result, from that of the ordinary convolution."""
+        if self._phases != (1, 1):
+            (n, h, v, _), phases = y.shape, self._phases
+            y = y.reshape(n, h, v, self._groups, *phases, self._depth)
+            y = y.transpose(0, 1, 4, 2, 5, 3, 6).reshape(n, h * phases[0], v * phases[1], -1)
+        return y.slice(self._kept)
+
+
+def convolve_transposed(
+    x: Tensor, w: Tensor, bias: Tensor | None, window: Window, groups: int, first: Pair, size: Pair
+) -> Tensor:
+    """`Transposed` on real values."""
+    layer = Transposed(x, w.shape, window, groups, first, size)
+    y = convolve(x, rearranged(w, layer.weights), layer.window, groups)
+    bias = bias and rearranged(bias, lambda vector, _: layer.per_channel(vector))
+    return layer.interleaved(add_bias(y, bias))
 
 
 def rearranged(real: Tensor, move: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -1,0 +1,10 @@
+"""The TFLite frontend.
+
+`source` reads the file, and `conversion` walks the operators between the chosen inputs and outputs,
+handing each to its entry in `converters`.
+"""
+
+from qcompile.frontends.tflite.conversion import convert
+from qcompile.frontends.tflite.source import parse
+
+__all__ = ["convert", "parse"]

@@ -1,0 +1,15 @@
+"""One module for each family of ops. `CONVERTERS` maps an op's name to its converter."""
+
+from qcompile.frontends.tflite.converters import (  # noqa: F401 (they fill CONVERTERS)
+    activations,
+    arithmetic,
+    images,
+    indexing,
+    products,
+    quantization,
+    reduction,
+    shapes,
+)
+from qcompile.frontends.tflite.node import CONVERTERS
+
+__all__ = ["CONVERTERS"]

@@ -1,0 +1,92 @@
+"""Elementwise ops of several tensors."""
+
+import operator
+from functools import reduce
+
+import numpy as np
+
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite.node import Node, converts
+
+_ARITHMETIC = {"ADD": "add", "SUB": "subtract", "MUL": "multiply", "DIV": "divide"}
+_PREDICATES = (
+    *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"),
+    *("LOGICAL_AND", "LOGICAL_OR"),
+)
+
+
+def _apply(name: str, a: Tensor, b: Tensor) -> Tensor:
+    """Integer constants give a constant, since models compute shapes with these ops."""
+    if a.value is None or b.value is None or a.dtype != b.dtype or "int" not in a.dtype:
+        return a.apply(name, b)
+    if name == "divide":
+        divisor = np.where(b.value == 0, 1, b.value)
+        return a.constant((a.value - np.fmod(a.value, divisor)) // divisor)
+    value = np.asarray(getattr(np, name)(a.value, b.value))
+    return a.constant(value, value.dtype)
+
+
+@converts(*_ARITHMETIC)
+def _arithmetic(node: Node) -> Tensor:
+    return node.stored(_apply(_ARITHMETIC[node.op], node.real(0), node.real(1)))
+
+
+@converts("ADD_N")
+def _add_all(node: Node) -> Tensor:
+    return node.stored(reduce(operator.add, map(node.real, range(len(node.all_inputs())))))
+
+
+@converts("SQUARED_DIFFERENCE")
+def _squared_difference(node: Node) -> Tensor:
+    difference = node.real(0) - node.real(1)
+    return node.stored(difference * difference)
+
+
+@converts("POW")
+def _power(node: Node) -> Tensor:
+    x, exponent = node.real(0).expect("float32"), node.real(1)
+    if exponent.value is not None and exponent.size == 1 and exponent.value.item() in (1, 2, 3, 4):
+        shape = np.broadcast_shapes(x.shape, exponent.shape)
+        return node.stored(reduce(operator.mul, [x] * int(exponent.value.item())).reshape(*shape))
+    return node.stored(x.apply("power", exponent))
+
+
+@converts("MAXIMUM", "MINIMUM")
+def _extreme(node: Node) -> Tensor:
+    """LiteRT compares the codes, whatever their scales."""
+    return _apply(node.op.lower(), node.input(0), node.input(1))
+
+
+@converts(*_PREDICATES)
+def _predicate(node: Node) -> Tensor:
+    return _apply(node.op.lower(), node.real(0), node.real(1))
+
+
+@converts("FLOOR_DIV", "FLOOR_MOD")
+def _floor_division(node: Node) -> Tensor:
+    a, b = node.input(0), node.input(1)
+    if a.dtype == "float32":
+        quotient = (a / b).apply("floor")
+    elif a.value is not None and b.value is not None:
+        quotient = a.constant(a.value // np.where(b.value == 0, 1, b.value))
+    else:
+        toward_zero = a / b
+        rest = a - toward_zero * b
+        too_high = (b < 0).select(rest > 0, rest < 0)
+        quotient = toward_zero - too_high.astype(a.dtype)
+    if node.op == "FLOOR_DIV":
+        return quotient
+    return _apply("subtract", a, _apply("multiply", quotient, b))
+
+
+@converts("SELECT", "SELECT_V2")
+def _select(node: Node) -> Tensor:
+    condition, a, b = map(node.input, range(3))
+    if node.op == "SELECT" and condition.rank == 1:
+        condition = condition.along(0, a.rank)
+    return condition.select(a, b)
+
+
+@converts("CAST")
+def _cast(node: Node) -> Tensor:
+    return node.input().astype(node.output.dtype)

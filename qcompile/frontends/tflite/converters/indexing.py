@@ -1,0 +1,131 @@
+"""Slices and look-ups."""
+
+import math
+
+import numpy as np
+
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.quantization import dequantize
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite.converters.shapes import without_axes
+from qcompile.frontends.tflite.node import Node, converts, parameters
+
+
+@converts("SLICE")
+def _slice(node: Node) -> Tensor:
+    x, begins, sizes = node.input(), node.static(1, "start"), node.static(2, "size")
+    bounds = {}
+    for axis, (begin, size, extent) in enumerate(zip(begins, sizes, x.shape, strict=True)):
+        end = extent if size == -1 else begin + size
+        if not 0 <= begin <= end <= extent:
+            raise CompileError(f"sizes {sizes} from {begins} do not lie within {list(x.shape)}")
+        bounds[axis] = slice(begin, end)
+    return x.slice(bounds)
+
+
+@converts("STRIDED_SLICE")
+def _strided_slice(node: Node) -> Tensor:
+    x = node.input()
+    entries = list(zip(*(node.static(index, "bounds") for index in (1, 2, 3)), strict=True))
+
+    def marked(mask: str, entry: int) -> bool:
+        return bool(node.option(f"{mask}_mask") >> entry & 1)
+
+    addressed = sum(
+        not marked("ellipsis", n) and not marked("new_axis", n) for n in range(len(entries))
+    )
+    bounds, shape, axis = {}, list[int](), 0
+    for n, (begin, end, stride) in enumerate(entries):
+        if marked("ellipsis", n):
+            shape += x.shape[axis : axis + x.rank - addressed]
+            axis += x.rank - addressed
+        elif marked("new_axis", n):
+            shape.append(1)
+        else:
+            positions = range(x.shape[x.axis(axis)])
+            first = None if marked("begin", n) else begin
+            if marked("shrink_axis", n):
+                chosen = positions[first or 0]
+                bounds[axis] = slice(chosen, chosen + 1)
+            else:
+                last = end + begin if node.option("offset") else end
+                bounds[axis] = slice(first, None if marked("end", n) else last, stride)
+                shape.append(len(positions[bounds[axis]]))
+            axis += 1
+    return x.slice(bounds).reshape(*shape, *x.shape[axis:])
+
+
+@converts("REVERSE_V2")
+def _reverse(node: Node) -> Tensor:
+    return node.input().slice(dict.fromkeys(node.static(1, "axis"), slice(None, None, -1)))
+
+
+def _checked(indices: Tensor, extents: np.ndarray | int) -> Tensor:
+    """As int32. An index that is negative or too large fails the compile, or else the call."""
+    indices.expect("int16", "int32", "int64")
+    bounds = f"is outside [0, {np.squeeze(extents - 1).tolist()}]"
+    if indices.value is not None:
+        if np.any((indices.value < 0) | (indices.value >= extents)):
+            raise CompileError(f"an index {bounds}")
+    else:
+        wide = indices.astype("int32") if indices.dtype == "int16" else indices
+        outside = (wide < 0).apply("logical_or", wide > wide.constant(extents - 1))
+        faults = outside.astype("int32").reduce("max", range(indices.rank), keepdims=False)
+        message = f"an index for {indices.builder.name!r} {bounds}"
+        indices.builder.require((faults < 1).expr, message)
+    return indices.astype("int32")
+
+
+def _take(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    return x.take(positions if positions.value is None else positions.value, axis)
+
+
+@converts("GATHER")
+def _gather(node: Node) -> Tensor:
+    x, indices, batch_axes = node.input(), node.input(1), node.option("batch_dims")
+    axis = x.axis(node.option("axis"))
+    positions = _checked(indices, x.shape[axis])
+    batch_axes += indices.rank * (batch_axes < 0)
+    if not batch_axes:
+        return _take(x, positions, axis)
+    if batch_axes > axis or x.shape[:batch_axes] != indices.shape[:batch_axes]:
+        raise CompileError(f"{list(x.shape)} and {list(indices.shape)} have no common batch")
+    # Each row of indices is moved on to its own part of one long axis.
+    rows = np.arange(math.prod(x.shape[:axis])).reshape(math.prod(x.shape[:batch_axes]), -1, 1)
+    flat = positions.reshape(len(rows), 1, -1) + rows * x.shape[axis]
+    picked = _take(x.reshape(-1, *x.shape[axis + 1 :]), flat, 0)
+    return picked.reshape(*x.shape[:axis], *indices.shape[batch_axes:], *x.shape[axis + 1 :])
+
+
+@converts("GATHER_ND")
+def _gather_nd(node: Node) -> Tensor:
+    x, indices = node.input(), node.input(1)
+    depth = indices.shape[-1]
+    if depth > x.rank:
+        raise CompileError(f"indices of {depth} numbers do not fit {list(x.shape)}")
+    strides = np.array([math.prod(x.shape[axis + 1 : depth]) for axis in range(depth)])
+    positions = _checked(indices, np.array(x.shape[:depth]))
+    flat = without_axes((positions * strides).reduce("sum", [-1]), [-1])
+    return _take(x.reshape(-1, *x.shape[depth:]), flat, 0)
+
+
+@converts("EMBEDDING_LOOKUP")
+def _embedding_lookup(node: Node) -> Tensor:
+    table = node.input(1)
+    positions = _checked(node.input(0), table.shape[0])
+    rows = _take(table, positions, 0)
+    if node.output.dtype == table.dtype:
+        return rows
+    # LiteRT reads the table as symmetric int8, even where it is declared as uint8.
+    scale, _ = parameters(node.declared(1), table)
+    scale = _take(scale, positions, 0) if scale.rank == table.rank else scale
+    return dequantize(rows.astype("int8"), scale, rows.constant(0, "int8"))
+
+
+@converts("ONE_HOT")
+def _one_hot(node: Node) -> Tensor:
+    indices, (depth,) = node.input(), node.static(1, "depth")
+    axis = node.option("axis") % (indices.rank + 1)
+    spaced = indices.reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
+    classes = indices.constant(np.arange(depth)).along(axis, spaced.rank)
+    return spaced.apply("equal", classes).select(node.input(2), node.input(3))

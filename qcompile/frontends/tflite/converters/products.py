@@ -1,0 +1,94 @@
+"""Convolutions, fully connected layers and batched matrix products."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qcompile import ops
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.convolution import Transposed
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite.converters.images import extent_of, window_of
+from qcompile.frontends.tflite.layer import Layer
+from qcompile.frontends.tflite.node import Node, converts, parameters
+
+
+def _layer(node: Node, x: Tensor, channel_axis: int, bias: int = 2) -> Layer:
+    """Of input 1 as it is stored, with its output channels along `channel_axis`."""
+    w, declared = node.input(1), node.declared(1)
+    if w.dtype == "float32":
+        return Layer(x, w, w.constant(1), w.constant(0), node.optional(bias))
+    # Like LiteRT, this takes several scales to be those of the output channels.
+    scale, zero = parameters(replace(declared, axis=channel_axis), w)
+    return Layer(x, w, scale.along(0, 1), zero.along(0, 1), node.optional(bias))
+
+
+def _result(node: Node, layer: Layer, asymmetric: bool, x_index: int = 0) -> Tensor:
+    """`asymmetric` says how a hybrid layer quantizes its input."""
+    if layer.x.dtype == "float32":
+        is_float = layer.w.dtype == "float32"
+        return node.activated(layer.of_floats() if is_float else layer.hybrid(asymmetric))
+    layer.w.expect("int8", "uint8", "int16")
+    x = node.encoding(x_index)
+    sums = layer.sums(x.zero)
+    if node.output.dtype == sums.dtype:
+        return sums
+    y = node.output_encoding
+    multiplier, zero = layer.scale * x.scale / y.scale, sums.constant(y.zero, y.dtype)
+    return node.activated(sums.call(ops.requantize, multiplier, zero))
+
+
+@converts("CONV_2D")
+def _convolution(node: Node) -> Tensor:
+    x, w = node.input(0), node.input(1)
+    layer = replace(_layer(node, x, 0), window=window_of(node, extent_of(x), extent_of(w)))
+    per_channel = len(np.unique(node.declared(1).scale)) > 1 or x.shape[3] != w.shape[3]
+    return _result(node, layer, asymmetric=per_channel)
+
+
+@converts("DEPTHWISE_CONV_2D")
+def _depthwise_convolution(node: Node) -> Tensor:
+    x, w = node.input(0), node.input(1)
+    window = window_of(node, extent_of(x), extent_of(w))
+    if w.shape[0] != 1:
+        raise CompileError(f"the weights have shape {list(w.shape)}, which must start with 1")
+    layer = replace(_layer(node, x, 3), w=w.transpose(3, 1, 2, 0), window=window)
+    return _result(node, layer, asymmetric=True)
+
+
+@converts("TRANSPOSE_CONV")
+def _transposed_convolution(node: Node) -> Tensor:
+    x, w, shape = node.input(2), node.input(1), node.static(0, "output shape")
+    size, _ = (shape[1], shape[2]), extent_of(x)
+    window = window_of(node, size, extent_of(w))
+    layer, w = _layer(node, x, 0, bias=3), w.transpose(3, 0, 1, 2)
+    plain = Transposed(x, w.shape, window, 1, window.padding[:2], size)
+
+    def spread(vector: Tensor) -> Tensor:
+        return plain.per_channel(vector) if vector.rank else vector
+
+    weights = plain.weights(w, layer.zero.along(1, 4))
+    bias = layer.bias and spread(layer.bias)
+    layer = Layer(x, weights, spread(layer.scale), spread(layer.zero), bias, plain.window)
+    return plain.interleaved(_result(node, layer, asymmetric=True, x_index=2))
+
+
+@converts("FULLY_CONNECTED")
+def _fully_connected(node: Node) -> Tensor:
+    x, w = node.input(0), node.input(1)
+    if node.option("weights_format"):
+        raise CompileError("shuffled weights are not supported")
+    layer = replace(_layer(node, x.reshape(-1, w.shape[-1]), 0), w=w.transpose(1, 0))
+    y = _result(node, layer, node.option("asymmetric_quantize_inputs"))
+    return y.reshape(*x.shape[:-1], w.shape[0]) if node.option("keep_num_dims") else y
+
+
+@converts("BATCH_MATMUL")
+def _batch_matmul(node: Node) -> Tensor:
+    def oriented(index: int, flag: str) -> Tensor:
+        x = node.input(index)
+        return x.transpose(*range(x.rank - 2), -1, -2) if node.option(flag) else x
+
+    layer = _layer(node, oriented(0, "adj_x"), -2 if node.option("adj_y") else -1)
+    layer = replace(layer, w=oriented(1, "adj_y"))
+    return _result(node, layer, node.option("asymmetric_quantize_inputs"))

@@ -1,0 +1,28 @@
+"""Conversions between floats and codes."""
+
+import numpy as np
+
+from qcompile import ops
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite.node import Node, converts
+
+
+@converts("QUANTIZE")
+def _quantize(node: Node) -> Tensor:
+    return node.stored(node.real().expect("float32"))
+
+
+@converts("DEQUANTIZE")
+def _dequantize(node: Node) -> Tensor:
+    x = node.input()
+    if x.dtype != "float16" or x.value is None:
+        return node.real()
+    if x.size == 1:  # converters may need its value
+        return x.astype("float32")
+    return x.constant(x.value.view(np.uint16), "uint16").call(ops.widen_half)
+
+
+@converts("DENSIFY")
+def _densify(node: Node) -> Tensor:
+    """Sparse constants are made dense as the file is read."""
+    return node.input()

@@ -1,0 +1,129 @@
+"""A convolution or matrix product, for every pairing of float and quantized operands."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import relax
+
+from qcompile import ops
+from qcompile.errors import CompileError
+from qcompile.frontends.layers import convolution
+from qcompile.frontends.layers.quantization import scale_sums
+from qcompile.frontends.tensor import Tensor, concat
+from qcompile.ops.window import Window
+
+INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution by OHWI weights if it has a `window`, and otherwise a product by [K, N] ones.
+
+    `scale` and `zero` are those of the weights: scalars, or vectors over the output channels.
+    """
+
+    x: Tensor
+    w: Tensor
+    scale: Tensor
+    zero: Tensor
+    bias: Tensor | None = None
+    window: Window | None = None
+
+    def of_floats(self) -> Tensor:
+        x, w = self.x.expect("float32"), self.w.expect("float32")
+        if self.window:
+            return self._biased(convolution.convolve(x, w, self.window, self._groups))
+        return self._biased(x.call(relax.op.matmul, w))
+
+    def hybrid(self, asymmetric: bool) -> Tensor:
+        """Float activations by int8 weights: each image or row is quantized over its own range."""
+        if self.window and self.x.shape[0] > 1:  # a convolution takes only one zero point
+            images = (self.x.slice({0: slice(n, n + 1)}) for n in range(self.x.shape[0]))
+            return concat([replace(self, x=image).hybrid(asymmetric) for image in images], 0)
+        axes = (1, 2, 3) if self.window else (-1,)
+        codes, scale, zero = (_asymmetric if asymmetric else _symmetric)(self.x, axes)
+        # LiteRT reads the weights as symmetric int8, even where they are declared as uint8.
+        w = self.w.expect("int8", "uint8").astype("int8")
+        sums = self._products(codes, zero, w, w.constant(0))
+        if self.scale.size == 1:
+            return self._biased(scale_sums(sums, scale * self.scale))
+        return self._biased(scale_sums(sums, self.scale) * scale)
+
+    def sums(self, x_zero: int) -> Tensor:
+        """The exact sums with their bias: int32, or int64 where 16-bit codes could overflow that.
+
+        A 16-bit operand takes two products, of its high bytes and of its low ones.
+        """
+        xs, ws = _bytes(self.x, self.x.constant(x_zero)), _bytes(self.w, self.zero)
+        if len(xs) == len(ws) == 1:
+            return self._biased(self._products(*xs[0], *ws[0]))
+        if any(255 * replace(self, w=w, zero=zero)._gain() > INT32_MAX for w, zero in ws):
+            raise CompileError("it sums so many products of 16-bit codes that they could overflow")
+        dtype = "int32" if self.largest_sum(x_zero) <= INT32_MAX else "int64"
+        terms = [
+            (self._products(*x, *w).astype(dtype), 256 ** (i + j))
+            for i, x in enumerate(xs)
+            for j, w in enumerate(ws)
+        ]
+        return self._biased(sum((term * place for term, place in terms[1:]), terms[0][0]))
+
+    def largest_sum(self, x_zero: int) -> int:
+        """A bound on the size of `sums`."""
+        limits, bias = np.iinfo(self.x.dtype), 0
+        if self.bias is not None:
+            known = self.bias.value
+            extremes = np.iinfo(self.bias.dtype) if known is None else None
+            bias = -extremes.min if extremes else int(np.abs(np.float64(known)).max())
+        return max(limits.max - x_zero, x_zero - limits.min) * self._gain() + bias
+
+    def _gain(self) -> int:
+        """A bound on any channel's sum of the sizes of its weights."""
+        summed = (1, 2, 3) if self.window else (-2,)
+        zero = self.zero.along(0, 4) if self.window else self.zero
+        if self.w.value is None:
+            span = 2 ** np.iinfo(self.w.dtype).bits - 1
+            return span * math.prod(self.w.shape[axis] for axis in summed)
+        return int(np.abs(self.w.value.astype(np.int32) - zero.value).sum(summed, np.int64).max())
+
+    @property
+    def _groups(self) -> int:
+        return max(self.x.shape[3] // self.w.shape[3], 1)
+
+    def _products(self, x: Tensor, x_zero: Tensor, w: Tensor, w_zero: Tensor) -> Tensor:
+        if self.window:
+            return convolution.convolve_codes(x, w, x_zero, w_zero, self.window, self._groups)
+        return x.call(ops.matmul, w, x_zero, w_zero)
+
+    def _biased(self, y: Tensor) -> Tensor:
+        if self.bias is None:
+            return y
+        if (y.dtype == "float32") != (self.bias.dtype == "float32"):
+            raise CompileError(f"the bias is {self.bias.dtype}, but the sums are {y.dtype}")
+        return convolution.add_bias(y, self.bias.reshape(-1).astype(y.dtype))
+
+
+def _bytes(codes: Tensor, zero: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The digits of the codes and of their zero point in base 256, the lowest first."""
+    if codes.dtype != "int16":
+        return [(codes, zero)]
+
+    def high(x: Tensor) -> Tensor:
+        shifted = x.apply("right_shift", 8) if x.value is None else x.constant(x.value >> 8)
+        return shifted.astype("int8")
+
+    return [(codes.astype("uint8"), zero.astype("uint8")), (high(codes), high(zero))]
+
+
+def _symmetric(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    peak, zero = x.apply("abs").reduce("max", axes), x.constant(0, "int8")
+    peak = (peak > 0).select(peak, 127)
+    return (x * (127 / peak)).call(ops.quantize_away, zero), peak / 127, zero
+
+
+def _asymmetric(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = x.reduce("min", axes).apply("minimum", 0), x.reduce("max", axes).apply("maximum", 0)
+    scale, origin = (low < high).select((high - low) / 255, 1), x.constant(0, "int8")
+    zero = (-(low / scale) - 128).call(ops.quantize_away, origin)
+    codes = (x * (1 / scale) + zero.astype("float32")).call(ops.quantize_away, origin)
+    return codes, scale, zero

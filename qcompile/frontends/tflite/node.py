@@ -1,0 +1,176 @@
+"""An operator as its converter sees it, and the tables of converters."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.activations import clip
+from qcompile.frontends.layers.quantization import check_scale, dequantize, known_value, quantize
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite.source import Declaration, Operator
+
+ACTIVATION_RANGES: dict[str, tuple[float | None, float | None]] = {
+    "NONE": (None, None),
+    "RELU": (0, None),
+    "RELU6": (0, 6),
+    "RELU_N1_TO_1": (-1, 1),
+    "RELU_0_TO_1": (0, 1),
+}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a tensor is quantized, where one scale serves all of it."""
+
+    scale: np.float32
+    zero: int
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Declaration) -> "Encoding":
+        if not tensor.quantized or np.ptp(tensor.scale) or np.ptp(tensor.zero):
+            raise CompileError(f"{tensor.name!r} must be quantized, with one scale and zero point")
+        _check_parameters(tensor)
+        return cls(tensor.scale[0], int(tensor.zero[0]), tensor.dtype)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max)
+
+    def codes_within(self, activation: str) -> tuple[int, int]:
+        """The lowest and the highest code that an activation lets through."""
+        if activation not in ACTIVATION_RANGES:
+            raise CompileError(f"the fused activation {activation} is not supported here")
+        low, high = (
+            limit if end is None else round_away(np.float32(end) / self.scale) + self.zero
+            for end, limit in zip(ACTIVATION_RANGES[activation], self.limits)
+        )
+        return int(max(low, self.limits[0])), int(min(high, self.limits[1]))
+
+
+def round_away(value: Any) -> Any:
+    """C's `round`, as float64."""
+    whole = np.trunc(np.float64(value))
+    return whole + np.sign(value) * (np.abs(value - whole) >= 0.5)
+
+
+def _check_parameters(tensor: Declaration) -> None:
+    if not tensor.scale.size:
+        raise CompileError(f"{tensor.name!r} is {tensor.dtype}, but has no scale")
+    if not np.all(np.isfinite(tensor.scale) & (tensor.scale > 0)):
+        raise CompileError(f"a scale of {tensor.name!r} is not a positive number")
+    if np.any(tensor.zero.astype(tensor.dtype) != tensor.zero):
+        raise CompileError(f"a zero point of {tensor.name!r} is outside {tensor.dtype}")
+
+
+def parameters(tensor: Declaration, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and the zero point of a tensor, shaped to broadcast against `like`."""
+    _check_parameters(tensor)
+    scale, zero = like.constant(tensor.scale, "float32"), like.constant(tensor.zero, tensor.dtype)
+    axis = like.axis(tensor.axis) if scale.size > 1 else 0
+    if scale.size > 1 and scale.size != like.shape[axis]:
+        raise CompileError(
+            f"{tensor.name!r} has {scale.size} scales for axis {axis} of {list(like.shape)}"
+        )
+    return check_scale(scale).along(axis, like.rank), zero.along(axis, like.rank)
+
+
+@dataclass(frozen=True)
+class Node:
+    """`inputs` hold what the file's tensors hold: codes, where those are quantized.
+
+    An omitted input and a variable are None.
+    """
+
+    operator: Operator
+    inputs: Sequence[Tensor | None]
+
+    @property
+    def op(self) -> str:
+        return self.operator.op
+
+    @property
+    def activation(self) -> str:
+        return str(self.option("fused_activation_function", "NONE"))
+
+    def option(self, name: str, default: Any = 0) -> Any:
+        return self.operator.options.get(name, default)
+
+    def optional(self, index: int) -> Tensor | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def input(self, index: int = 0) -> Tensor:
+        tensor = self.optional(index)
+        if tensor is None:
+            raise CompileError(f"input {index} is missing")
+        return tensor
+
+    def all_inputs(self) -> list[Tensor]:
+        return [self.input(index) for index in range(max(len(self.inputs), 1))]
+
+    def declared(self, index: int = 0) -> Declaration:
+        tensor = self.operator.inputs[index] if index < len(self.inputs) else None
+        if tensor is None:
+            raise CompileError(f"input {index} is missing")
+        return tensor
+
+    @property
+    def output(self) -> Declaration:
+        return self.operator.outputs[0]
+
+    def encoding(self, index: int = 0) -> Encoding:
+        return Encoding.of(self.declared(index))
+
+    @property
+    def output_encoding(self) -> Encoding:
+        return Encoding.of(self.output)
+
+    def static(self, index: int, role: str) -> list[Any]:
+        """The elements of an input that must be known now."""
+        value = known_value(self.input(index))
+        if value is None:
+            raise CompileError(f"its {role} depends on run-time values, but must be constant")
+        return list(np.ravel(value).tolist())
+
+    def real(self, index: int = 0) -> Tensor:
+        """An input, dequantized if it is quantized."""
+        x, declared = self.input(index), self.declared(index)
+        return dequantize(x, *parameters(declared, x)) if declared.quantized else x
+
+    def stored(self, real: Tensor) -> Tensor:
+        """The output for these values: quantized if it is, and after the fused activation."""
+        quantized = self.output.quantized and real.dtype == "float32"
+        return self.activated(quantize(real, *parameters(self.output, real)) if quantized else real)
+
+    def activated(self, y: Tensor, activation: str | None = None) -> Tensor:
+        """The output after an activation, by default the fused one."""
+        activation = activation or self.activation
+        if activation == "NONE":
+            return y
+        if self.output.quantized:
+            encoding = self.output_encoding
+            low, high = (
+                None if code == limit else code
+                for code, limit in zip(encoding.codes_within(activation), encoding.limits)
+            )
+            return clip(y, low, high)
+        if activation not in ACTIVATION_RANGES:
+            raise CompileError(f"the fused activation {activation} is not supported here")
+        return clip(y, *ACTIVATION_RANGES[activation])
+
+
+# A converter gives an operator's output, or its outputs in order.
+Converter = Callable[[Node], Tensor | Iterable[Tensor]]
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*ops: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(ops, converter))
+        return converter
+
+    return register

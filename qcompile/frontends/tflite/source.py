@@ -1,0 +1,240 @@
+"""Reads a flatbuffer into plain records. Only this module sees the file's encoding."""
+
+import math
+import re
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tflite
+from flatbuffers import number_types
+
+from qcompile.errors import CompileError
+from qcompile.graph import Shape
+
+# What the accessors raise when an offset or an index in the file points nowhere.
+_DAMAGE = (struct.error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def _names(enumeration: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enumeration).items() if not name.startswith("_")}
+
+
+_OPS = _names(tflite.BuiltinOperator)
+_TYPES = _names(tflite.TensorType)
+_OPTION_TABLES = _names(tflite.BuiltinOptions)
+_ENUMERATED_OPTIONS = {
+    "fused_activation_function": _names(tflite.ActivationFunctionType),
+    "padding": _names(tflite.Padding),
+    "mode": _names(tflite.MirrorPadMode),
+}
+_READABLE = re.compile(r"bool|float(16|32|64)|u?int(8|16|32|64)")
+
+
+@dataclass(eq=False)
+class Declaration:
+    """A tensor as the file declares it. In `signature`, -1 stands for any size."""
+
+    name: str
+    shape: Shape
+    signature: Shape
+    dtype: str
+    scale: np.ndarray  # float32: none, one, or one for each position along `axis`
+    zero: np.ndarray  # int64, as many
+    axis: int
+    data: np.ndarray | None
+    is_variable: bool
+    fault: str | None  # why no operator can read it
+
+    @property
+    def quantized(self) -> bool:
+        return self.scale.size > 0 and self.dtype in ("int8", "uint8", "int16")
+
+
+@dataclass(eq=False)
+class Operator:
+    op: str  # a builtin's name in the schema, or a custom op's own
+    inputs: list[Declaration | None]
+    outputs: list[Declaration]
+    intermediates: list[Declaration]
+    options: Mapping[str, Any]  # by their names in the schema
+    custom_options: bytes
+
+
+@dataclass
+class SourceGraph:
+    """The main subgraph. Its operators are in the order in which they run."""
+
+    tensors: dict[str, Declaration]
+    operators: list[Operator]
+    inputs: list[Declaration]
+    outputs: list[Declaration]
+    # The signature's names. An input and an output may have the same one.
+    input_aliases: dict[str, Declaration] = field(default_factory=dict)
+    output_aliases: dict[str, Declaration] = field(default_factory=dict)
+
+
+def parse(content: bytes, path: Path) -> SourceGraph | None:
+    """None if the file is of another format."""
+    if content[4:8] != b"TFL3":
+        return None
+    try:
+        return _graph(content)
+    except _DAMAGE:
+        raise CompileError(f"{path} is a TFLite model, but is damaged or cut short") from None
+
+
+def _each(table: Any, vector: str) -> Iterator[Any]:
+    return map(getattr(table, vector), range(getattr(table, f"{vector}Length")()))
+
+
+def _array(table: Any, vector: str, dtype: str) -> np.ndarray:
+    present = getattr(table, f"{vector}Length")()
+    return np.asarray(getattr(table, f"{vector}AsNumpy")() if present else (), dtype)
+
+
+def _integers(table: Any, vector: str) -> tuple[int, ...]:
+    return tuple(_array(table, vector, "int64").tolist())
+
+
+def _text(stored: bytes | None) -> str:
+    return (stored or b"").decode(errors="replace")
+
+
+def _graph(content: bytes) -> SourceGraph:
+    model = tflite.Model.GetRootAs(content)
+    main = next(_each(model, "Subgraphs"), None)
+    buffers = dict(enumerate(_buffer(buffer, content) for buffer in _each(model, "Buffers")))
+    tensors = dict(enumerate(_declaration(t, buffers) for t in _each(main, "Tensors")))
+    ops = dict(enumerate(map(_op_name, _each(model, "OperatorCodes"))))
+
+    def listed(table: Any, vector: str) -> list[Declaration]:
+        return [tensors[index] for index in _integers(table, vector)]
+
+    operators = [
+        Operator(
+            ops[operator.OpcodeIndex()],
+            [None if index == -1 else tensors[index] for index in _integers(operator, "Inputs")],
+            listed(operator, "Outputs"),
+            listed(operator, "Intermediates"),
+            _options(operator),
+            _array(operator, "CustomOptions", "uint8").tobytes(),
+        )
+        for operator in _each(main, "Operators")
+    ]
+    named = _by_unique_name(tensors, [*_integers(main, "Inputs"), *_integers(main, "Outputs")])
+    graph = SourceGraph(named, operators, listed(main, "Inputs"), listed(main, "Outputs"))
+    signatures = (s for s in _each(model, "SignatureDefs") if s.SubgraphIndex() == 0)
+    if signature := next(signatures, None):
+        graph.input_aliases, graph.output_aliases = (
+            {_text(entry.Name()): tensors[entry.TensorIndex()] for entry in _each(signature, side)}
+            for side in ("Inputs", "Outputs")
+        )
+    return graph
+
+
+def _by_unique_name(tensors: dict[int, Declaration], first: list[int]) -> dict[str, Declaration]:
+    """The format lets names be missing or repeated. Those get their tensor's index."""
+    named: dict[str, Declaration] = {}
+    for index in dict.fromkeys([*first, *tensors]):
+        tensor = tensors[index]
+        while not tensor.name or tensor.name in named:
+            tensor.name = f"{tensor.name or 'tensor'}_{index}"
+        named[tensor.name] = tensor
+    return named
+
+
+def _buffer(buffer: Any, content: bytes) -> np.ndarray:
+    # Large models keep their data after the flatbuffer. An offset of 1 is only a placeholder.
+    if buffer.Offset() > 1:
+        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+    return _array(buffer, "Data", "uint8")
+
+
+def _op_name(code: Any) -> str:
+    # The accessor looks only at the old one-byte field where that could hold the code, though
+    # writers may fill in either. Field 3 is the new one.
+    new = code._tab.GetSlot(4 + 2 * 3, 0, number_types.Int32Flags)
+    number = max(new, code.DeprecatedBuiltinCode())
+    if number == tflite.BuiltinOperator.CUSTOM:
+        return _text(code.CustomCode())
+    return _OPS.get(number, f"builtin operator {number}")
+
+
+def _options(operator: Any) -> dict[str, Any]:
+    stored = operator.BuiltinOptions()
+    kind = getattr(tflite, _OPTION_TABLES.get(operator.BuiltinOptionsType(), ""), None)
+    if stored is None or kind is None:
+        return {}
+    table, options = kind(), {}
+    table.Init(stored.Bytes, stored.Pos)
+    for accessor in vars(kind):
+        if re.search(r"^(_|Init$|GetRootAs)|(Identifier|AsNumpy|Length|IsNone)$", accessor):
+            continue
+        name = re.sub(r"(?<=.)([A-Z])", r"_\1", accessor).lower()
+        is_vector = hasattr(kind, f"{accessor}Length")
+        value = tuple(_each(table, accessor)) if is_vector else getattr(table, accessor)()
+        options[name] = _ENUMERATED_OPTIONS[name][value] if name in _ENUMERATED_OPTIONS else value
+    return options
+
+
+def _declaration(tensor: Any, buffers: Mapping[int, np.ndarray]) -> Declaration:
+    shape = _integers(tensor, "Shape")
+    dtype = _TYPES.get(tensor.Type(), f"type {tensor.Type()}").lower()
+    stored = buffers[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
+    scale, zero, axis, fault = np.empty(0, np.float32), np.empty(0, np.int64), 0, None
+    if quantization := tensor.Quantization():
+        scale = _array(quantization, "Scale", "float32")
+        zero = _array(quantization, "ZeroPoint", "int64")
+        zero = np.broadcast_to(zero if zero.size and scale.size else 0, scale.shape)
+        # Some converters gave a bias the axis of its weights.
+        axis = quantization.QuantizedDimension() if len(shape) > 1 else 0
+        if quantization.DetailsType():
+            fault = "is quantized by blocks or by a custom scheme"
+    if dtype == "int4" and stored.size:
+        dtype, stored = "int8", _unpacked_nibbles(stored)[: math.prod(shape)]
+    if not _READABLE.fullmatch(dtype):
+        fault = f"is of type {dtype}"
+    data = None
+    if not fault and (stored.size or 0 in shape):
+        values, sparsity = stored.view(dtype), tensor.Sparsity()
+        data = _densified(values, shape, sparsity) if sparsity else values.reshape(shape)
+    signature = _integers(tensor, "ShapeSignature") or shape
+    name, is_variable = _text(tensor.Name()), tensor.IsVariable()
+    return Declaration(name, shape, signature, dtype, scale, zero, axis, data, is_variable, fault)
+
+
+def _unpacked_nibbles(stored: np.ndarray) -> np.ndarray:
+    return np.stack([stored << 4, stored], 1).view(np.int8).ravel() >> 4
+
+
+def _densified(values: np.ndarray, shape: Shape, sparsity: Any) -> np.ndarray:
+    """A sparse tensor is a tree, with a dense or compressed level for each axis and block axis."""
+    order, blocked = _integers(sparsity, "TraversalOrder"), _integers(sparsity, "BlockMap")
+    paths = np.zeros((1, 0), np.int64)
+    sizes = {}
+    for axis, level in zip(order, _each(sparsity, "DimMetadata"), strict=True):
+        sizes[axis] = level.DenseSize()
+        if level.Format() == tflite.DimensionType.DENSE:
+            if len(paths) * sizes[axis] > math.prod(shape):
+                raise ValueError("more elements than the shape has")
+            counts, steps = sizes[axis], np.tile(np.arange(sizes[axis]), len(paths))
+        else:
+            counts = np.diff(_index_vector(level.ArraySegmentsType(), level.ArraySegments))
+            steps = _index_vector(level.ArrayIndicesType(), level.ArrayIndices)
+        paths = np.column_stack([paths.repeat(counts, 0), steps])
+    at = dict(zip(order, paths.T))
+    for block, axis in enumerate(blocked, len(shape)):
+        at[axis] = at[axis] * sizes[block] + at[block]
+    dense = np.zeros(shape, values.dtype)
+    dense[tuple(at[axis] for axis in range(len(shape)))] = values
+    return dense
+
+
+def _index_vector(kind: int, read: Callable[[], Any]) -> np.ndarray:
+    vector, stored = getattr(tflite, _names(tflite.SparseIndexVector)[kind])(), read()
+    vector.Init(stored.Bytes, stored.Pos)
+    return _array(vector, "Values", "int64")
