@@ -13,4 +13,4 @@ def lower_group(group: Group, program: Program) -> Lowered:
         lowered = template(group, program)
         if isinstance(lowered, Lowered):
             return lowered
-    return generic.lower(group, program)
+    return Lowered(generic.lower(group, program), "generic")

@@ -39,7 +39,7 @@ class Knobs:
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
     problem = problem_of(group)
-    if problem is None or problem.geometry.group_inputs != 1 or problem.geometry.groups == 1:
+    if problem is None or not problem.geometry.is_depthwise:
         return Declined()
     candidates = (Operands(problem, dot) for dot in dots_for(program.target, problem.x_type))
     operands = next((each for each in candidates if each.centers_weights), None)

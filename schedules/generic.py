@@ -1,4 +1,4 @@
-"""The rule for any group: its plain expression, threaded, and vectorized along the last axis."""
+"""The rule for any group: its plain expression, threaded and vectorized."""
 
 import math
 from collections.abc import Sequence
@@ -6,22 +6,25 @@ from functools import partial
 from itertools import groupby
 
 import numpy as np
-from tvm import s_tir, tirx
+from tvm import relax, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from qcompile.graph import Shape, shape_of
 from qcompile.schedules.group import Group
-from qcompile.schedules.kernel import Lowered, Program
+from qcompile.schedules.kernel import Program
 from qcompile.schedules.loops import cuts_of, extent_of
 from qcompile.schedules.strips import vectorize
+from qcompile.schedules.transposes import transpose
 from qcompile.targets import Target
 
 # Below this many vector operations, waking a second thread costs more than it saves.
 _PARALLEL_VECTORS = 2048
 _ENOUGH_TASKS = 32
+# Last axes with fewer elements than this are unrolled, and the axis before them takes the lanes.
+FEWEST_LANES = 4
 
 
-def lower(group: Group, program: Program) -> Lowered:
+def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
     kernel = group.kernel(program, group.op.rpartition(".")[2] or "elementwise")
     if group.anchor is None:
         runs = _mergeable_axes(group)
@@ -31,8 +34,7 @@ def lower(group: Group, program: Program) -> Lowered:
         anchor, rank = group.tensor(kernel, group.anchor), len(group.shape)
         # A scalar is seen as one element, so that there is a loop to mark.
         outputs = group.finish(kernel, group.shape or (1,), lambda *i: anchor(*i[:rank]))
-    results = kernel.call(outputs, partial(schedule, program.target))
-    return Lowered(results, kernel.name)
+    return kernel.call(outputs, partial(schedule, program.target))
 
 
 def _mergeable_axes(group: Group) -> list[list[int]]:
@@ -60,10 +62,7 @@ def schedule(target: Target, sch: s_tir.Schedule) -> None:
         else:
             kept.append(block)
     for block in kept:
-        if sch.get_loops(block):
-            (_schedule_map if sch.get(block).init is None else schedule_reduction)(
-                sch, block, target
-            )
+        schedule_block(sch, block, target)
 
 
 def lanes_of(sch: s_tir.Schedule, block: SBlockRV, target: Target) -> int:
@@ -90,25 +89,54 @@ def parallelize(sch: s_tir.Schedule, loops: Sequence[LoopRV], depth: int, target
     sch.parallel(sch.fuse(*loops[:count]))
 
 
-def _schedule_map(sch: s_tir.Schedule, block: SBlockRV, target: Target) -> None:
-    loops = sch.get_loops(block)
-    lanes, cuts = lanes_of(sch, block, target), cuts_of(sch, block, -1)
-    if _work(sch, loops[:-1]) > 1:
-        parallelize(sch, loops, len(loops) - 1, target)
-    elif _worth_threads(sch, loops, target):
-        sch.parallel(loops[-1])
-    vectorize(sch, loops[-1], lanes, cuts)
+def vector_axis(shape: Sequence[int]) -> int:
+    """The axis that takes the lanes: the last, or the one before a few short ones."""
+    wide = (axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= FEWEST_LANES)
+    return max(wide, default=len(shape) - 1)
 
 
-def schedule_reduction(sch: s_tir.Schedule, block: SBlockRV, target: Target) -> None:
-    """Lanes take adjacent results, so each result keeps the order of its own terms."""
-    loops = sch.get_loops(block)
-    rank = sum(var.iter_type == tirx.IterVar.DataPar for var in sch.get(block).iter_vars)
+def _input_rows_axis(body: s_tir.SBlock, axis: int) -> int | None:
+    """The axis that runs along the rows of an input across whose rows `axis` runs, if any."""
+    variables = [each.var for each in body.iter_vars]
+    for read in body.reads:
+        positions = [span.min for span in read.region]
+        if any(position.same_as(variables[axis]) for position in positions[:-1]):
+            return next((n for n, var in enumerate(variables) if var.same_as(positions[-1])), None)
+    return None
+
+
+def schedule_block(
+    sch: s_tir.Schedule, block: SBlockRV, target: Target, *, threaded: bool = True
+) -> None:
+    """Lanes take adjacent results, so a reduction's result keeps the order of its own terms."""
+    body, lanes = sch.get(block), lanes_of(sch, block, target)
+    rank = sum(var.iter_type == tirx.IterVar.DataPar for var in body.iter_vars)
+    loops = sch.get_loops(block)[-len(body.iter_vars) :]
+    kept, reduced = loops[:rank], loops[rank:]
     if not rank:
+        sch.decompose_reduction(block, reduced[0])
         return
-    inner, reduced, lanes = loops[rank - 1], loops[rank:], lanes_of(sch, block, target)
-    parallelize(sch, loops, rank - 1, target)
-    sch.reorder(*reduced, inner)
-    start = sch.decompose_reduction(block, reduced[0])
-    vectorize(sch, sch.get_loops(start)[-1], lanes)
-    vectorize(sch, inner, lanes)
+    axis = vector_axis([extent_of(sch, loop) for loop in kept])
+    along, short, cuts = kept[axis], kept[axis + 1 :], cuts_of(sch, block, axis)
+    across = None if reduced or short else _input_rows_axis(body, axis)
+    if across is not None and extent_of(sch, kept[across]) >= FEWEST_LANES:
+        outer = [*kept[:across], *kept[across + 1 : axis]]
+        sch.reorder(*outer, kept[across], along)
+        if _work(sch, outer) > 1:
+            parallelize(sch, [*outer, kept[across], along], len(outer), target)
+        elif _worth_threads(sch, loops, target):
+            sch.parallel(kept[across])
+        transpose(sch, kept[across], str(body.reads[0].source.dtype))
+        return
+    if threaded and not reduced and _work(sch, kept[:axis]) == 1:
+        if _worth_threads(sch, loops, target):
+            sch.parallel(along)
+    elif threaded:
+        parallelize(sch, loops, axis, target)
+    if reduced:
+        sch.reorder(*reduced, along, *short)
+        start = sch.decompose_reduction(block, reduced[0])
+        vectorize(sch, sch.get_loops(start)[axis - rank], lanes)
+    for loop in short:
+        sch.unroll(loop)
+    vectorize(sch, along, lanes, cuts)

@@ -24,7 +24,6 @@ class Lowered:
 
     results: Sequence[relax.Expr]
     method: str
-    scalar: str = ""  # why the kernel is not vectorized, if it is not
 
 
 @dataclass
@@ -86,7 +85,7 @@ class Kernel:
         schedule: Callable[[s_tir.Schedule], None],
         knobs: Hashable = None,
     ) -> list[relax.Expr]:
-        """Adds the call to the program. `schedule` may depend only on the expression and `knobs`."""
+        """Adds the call to the program. `schedule` depends only on the expression and `knobs`."""
         program = self.program
         plain = te.create_prim_func([*self._inputs.values(), *outputs])
         symbol = program.function(self.name, plain, schedule, knobs)

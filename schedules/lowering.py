@@ -5,7 +5,9 @@ from tvm import s_tir, tirx
 
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
 from qcompile.schedules.strips import cut_into_strips
+from qcompile.schedules.transposes import transpose_tiles
 from qcompile.schedules.x86.narrowing import pack_saturations
+from qcompile.schedules.x86.tables import shuffle_tables
 from qcompile.targets import Target
 
 
@@ -26,6 +28,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             s_tir.transform.LowerMatchBuffer(),
             s_tir.transform.LowerOpaqueBlock(),
             shorten_partial_tiles,
+            transpose_tiles,
             cut_into_strips,
             tirx.transform.StmtSimplify(),
             tirx.transform.FlattenBuffer(),
@@ -38,6 +41,10 @@ def lowering(target: Target) -> tvm.transform.Pass:
             tirx.transform.RemoveNoOp(),
             s_tir.transform.RewriteUnsafeSelect(),
             tirx.transform.LowerIntrin(),
-            *([pack_saturations(target.vector_bytes)] if x86 else []),
+            *(
+                [pack_saturations(target.vector_bytes), shuffle_tables(target.vector_bytes)]
+                if x86
+                else []
+            ),
         ]
     )

@@ -104,4 +104,4 @@ def _schedule(target: Target, sch: s_tir.Schedule) -> None:
     # Whether the innermost loop is contiguous depends on the source's layout, so LLVM decides.
     generic.parallelize(sch, sch.get_loops(words), 3, target)
     for block in sums:
-        generic.schedule_reduction(sch, block, target)
+        generic.schedule_block(sch, block, target)

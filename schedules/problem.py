@@ -48,6 +48,10 @@ class Geometry:
         return self.outputs // self.groups
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.group_inputs == 1 and self.groups > 1
+
+    @property
     def terms(self) -> int:
         """The products in one sum."""
         return self.window.taps * self.group_inputs

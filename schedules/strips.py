@@ -6,6 +6,7 @@ a shorter vector before each cut and at the end.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -36,19 +37,19 @@ def cut_into_strips(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tir
 
 
 def _strips(loop: tirx.For) -> Iterator[tirx.Stmt]:
-    lanes = int(loop.annotations[_LANES])
+    lanes, vector = int(loop.annotations[_LANES]), partial(as_vector, loop.body, loop.loop_var)
     for start, end in pairwise(map(int, loop.annotations[_CUTS])):
         whole, rest = divmod(end - start, lanes)
         if whole:
             strip = tirx.Var("strip", "int32")
             kind = loop.kind if whole > 1 else tirx.ForKind.SERIAL
-            yield tirx.For(strip, 0, whole, kind, _vector(loop, start + strip * lanes, lanes))
+            yield tirx.For(strip, 0, whole, kind, vector(start + strip * lanes, lanes))
         if rest:
-            yield _vector(loop, end - rest, rest)
+            yield vector(end - rest, rest)
 
 
-def _vector(loop: tirx.For, start: ir.Expr | int, length: int) -> tirx.Stmt:
-    """`length` iterations of `loop` as one vector.
+def as_vector(body: tirx.Stmt, var: ir.Var, start: ir.Expr | int, length: int) -> tirx.Stmt:
+    """`body` for `length` values of `var`, as one vector.
 
     Named values go through small buffers, which LLVM keeps in registers. TVM's analyzer would
     expand each name into its value, in a time that is exponential in the length of a chain.
@@ -63,7 +64,7 @@ def _vector(loop: tirx.For, start: ir.Expr | int, length: int) -> tirx.Stmt:
             buffer = tirx.decl_buffer([length], str(let.var.ty), "named", layout=None)
             allocations.append(tirx.AllocBuffer(buffer))
             stores.append(tirx.BufferStore(buffer, visit(let.value), [lane]))
-            return visit(_substitute(let.body, let.var, tirx.BufferLoad(buffer, [lane])))
+            return visit(substitute(let.body, let.var, tirx.BufferLoad(buffer, [lane])))
 
         def visit(node: Any) -> Any:
             return tvm_ffi.structural_map(node, [(tirx.Let, spill)], order="pre")
@@ -71,13 +72,13 @@ def _vector(loop: tirx.For, start: ir.Expr | int, length: int) -> tirx.Stmt:
         last = visit(store)
         return tirx.stmt_seq(*stores, last)
 
-    body = _substitute(loop.body, loop.loop_var, start + lane)
+    body = substitute(body, var, start + lane)
     body = tvm_ffi.structural_map(body, [(tirx.BufferStore, without_names)])
     kind = tirx.ForKind.VECTORIZED if length > 1 else tirx.ForKind.SERIAL
     return tirx.stmt_seq(*allocations, tirx.For(lane, 0, length, kind, body))
 
 
-def _substitute(node: Any, var: ir.Var, value: ir.Expr) -> Any:
+def substitute(node: Any, var: ir.Var, value: ir.Expr) -> Any:
     return tvm_ffi.structural_map(
         node, [(ir.Var, lambda seen: value if seen.same_as(var) else seen)]
     )

@@ -238,7 +238,7 @@ def _schedule(target: Target, dot: Dot, knobs: Knobs, sch: s_tir.Schedule) -> No
 
     if knobs.threaded:
         sch.parallel(band if knobs.banded else sch.fuse(band, block))
-    row, position, step, k = sch.get_loops(dots)[-4:]
+    row, position, step, _ = sch.get_loops(dots)[-4:]
     vector, lane = sch.split(position, [None, dot.lanes])
     sch.reorder(step, row, vector, lane)
     sch.unroll(row)

@@ -188,6 +188,8 @@ def _ordered(ufunc, x, axis, keepdims):
     """Row-major order, except that a last axis of 32 or more is reduced as 16 interleaved parts."""
     axes = sorted({a % x.ndim for a in (range(x.ndim) if axis is None else axis)})
     shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
+    if not x.size:
+        return np.full(shape, ufunc.identity, x.dtype)
     parts = 16 if x.ndim - 1 in axes and x.shape[-1] >= 32 else 1
     if parts > 1:
         margins = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % parts)]

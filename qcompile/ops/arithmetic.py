@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from tvm import ir, tirx
 
@@ -17,6 +18,11 @@ def _is_float(x: ir.Expr) -> bool:
 
 def _like(x: ir.Expr, value: int) -> ir.Expr:
     return tirx.const(value, scalar_type(x))
+
+
+def _as_written(combine: Callable[[ir.Expr, ir.Expr], ir.Expr], a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """Names float operands, since TVM would take (a + b) - b for a, and NaN == NaN for true."""
+    return let(a, lambda x: let(b, partial(combine, x))) if _is_float(a) else combine(a, b)
 
 
 def _multiply(a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -68,7 +74,7 @@ def _equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     # TVM would compare vectors of booleans with a float instruction.
     if scalar_type(a) == "bool":
         return tirx.EQ(a.astype("int32"), b.astype("int32"))
-    return tirx.EQ(a, b)
+    return _as_written(tirx.EQ, a, b)
 
 
 def _not_equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -101,7 +107,7 @@ def _power(base: ir.Expr, exponent: ir.Expr) -> ir.Expr:
 
 _ELEMENTS: dict[str, Callable[..., ir.Expr]] = {
     "add": operator.add,
-    "subtract": operator.sub,
+    "subtract": partial(_as_written, operator.sub),
     "multiply": _multiply,
     "divide": _divide,
     "right_shift": _right_shift,
@@ -112,7 +118,7 @@ _ELEMENTS: dict[str, Callable[..., ir.Expr]] = {
     "sign": _sign,
     "floor": tirx.floor,
     "ceil": tirx.ceil,
-    "round": tirx.nearbyint,
+    "round": rounding.nearest,
     "sqrt": tirx.sqrt,
     "power": _power,
     "exp": transcendental.exp,
@@ -126,7 +132,7 @@ _ELEMENTS: dict[str, Callable[..., ir.Expr]] = {
     "less_equal": tirx.LE,
     "greater": tirx.GT,
     "greater_equal": tirx.GE,
-    "isnan": lambda x: let(x, tirx.isnan),
+    "isnan": rounding.is_nan,
     "logical_and": tirx.And,
     "logical_or": tirx.Or,
     "logical_xor": _not_equal,

@@ -94,9 +94,7 @@ def max_pool_expression(x: te.Tensor, **attributes: Any) -> te.Tensor:
         raise CompileError("a max pool must be NHWC, with ceil_mode written as padding")
     window = Window(*(attributes[key] for key in ("pool_size", "strides", "padding", "dilation")))
     outside = lowest(str(x.dtype))
-    return _pool(
-        x, window, lambda at, tap: window.read(x, at, tap, outside), tirx.Max, reduce_max
-    )
+    return _pool(x, window, lambda at, tap: window.read(x, at, tap, outside), tirx.Max, reduce_max)
 
 
 define_op(SUM_POOL, _sum_pool_type, Definition(sum_pool_expression))

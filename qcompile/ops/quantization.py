@@ -95,7 +95,7 @@ def _lookup_type(codes: relax.Expr, table: relax.Expr) -> tuple[Shape, str]:
 
 
 def _lookup(code: ir.Expr, table: te.Tensor) -> ir.Expr:
-    return table(code.astype("int32") & 255)
+    return table(rounding.let(code.astype("uint8"), lambda byte: byte.astype("int32")))
 
 
 def _widen_half_type(bits: relax.Expr) -> tuple[Shape, str]:

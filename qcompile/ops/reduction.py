@@ -94,6 +94,14 @@ def _reduce(
     return compute(extents(parts)[:-1], lambda *i: reducer(parts(*i, k), k), "across_parts")
 
 
+def reads_by_element(op: str, shape: Sequence[int], axis: Sequence[int] | int | None) -> bool:
+    """Whether a reduction runs along the last axis without taking it a vector at a time."""
+    axes = range(len(shape)) if axis is None else np.atleast_1d(axis) % len(shape)
+    if len(shape) - 1 not in axes or shape[-1] == 1:
+        return False
+    return shape[-1] < 2 * _PARTS or op in ("relax.argmax", "relax.argmin")
+
+
 def _position(
     reducer: Callable[..., ir.Expr],
     identity: Callable[[str], ir.Expr],

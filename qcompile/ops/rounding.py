@@ -34,6 +34,31 @@ def product(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", a * b)
 
 
+def is_nan(x: ir.Expr) -> ir.Expr:
+    """By its bits, since TVM's own test makes a whole loop scalar."""
+    return (tirx.reinterpret("int32", x) & (2**31 - 1)) > int(np.float32("inf").view(np.int32))
+
+
+def with_sign_of(x: ir.Expr, magnitude: ir.Expr) -> ir.Expr:
+    sign = tirx.reinterpret("int32", x) & tirx.const(-(2**31), "int32")
+    return tirx.reinterpret("float32", tirx.reinterpret("int32", magnitude) | sign)
+
+
+def nearest_small(x: ir.Expr) -> ir.Expr:
+    """The nearest integral value, ties to even, of a float below 2**22 in size."""
+    # Not a subtraction, which TVM would cancel.
+    return x + f32(_MAGIC) + f32(-_MAGIC)
+
+
+def nearest(x: ir.Expr) -> ir.Expr:
+    """The nearest integral value, ties to even. From 2**23 up, every float is one."""
+
+    def of_magnitude(a: ir.Expr) -> ir.Expr:
+        return tirx.Select(a < f32(2**23), a + f32(2**23) + f32(-(2**23)), a)
+
+    return let(x, lambda v: with_sign_of(v, let(tirx.abs(v), of_magnitude)))
+
+
 def larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """The maximum, and `a` on a tie or a NaN."""
     if "int" in scalar_type(a):
@@ -105,6 +130,6 @@ def truncate(x: ir.Expr, dtype: str) -> ir.Expr:
 
     def convert(v: ir.Expr) -> ir.Expr:
         bounded = smaller(f32(top), larger(f32(limits.min), v))
-        return tirx.Select(tirx.isnan(v), f32(0), bounded).astype(wide).astype(dtype)
+        return tirx.Select(is_nan(v), f32(0), bounded).astype(wide).astype(dtype)
 
     return let(x, convert)

@@ -9,7 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import ir, tirx
 
-from qcompile.ops.rounding import f32, larger, let, product, smaller
+from qcompile.ops.rounding import (
+    f32,
+    is_nan,
+    larger,
+    let,
+    nearest_small,
+    product,
+    smaller,
+    with_sign_of,
+)
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -28,11 +37,6 @@ def _power_of_two(exponent: ir.Expr) -> ir.Expr:
     return tirx.reinterpret("float32", (exponent + 127) << 23)
 
 
-def _with_sign_of(x: ir.Expr, magnitude: ir.Expr) -> ir.Expr:
-    sign = tirx.reinterpret("int32", x) & tirx.const(-(2**31), "int32")
-    return tirx.reinterpret("float32", tirx.reinterpret("int32", magnitude) | sign)
-
-
 def exp(x: ir.Expr) -> ir.Expr:
     """2**n * exp(r), where x = n ln 2 + r."""
 
@@ -46,13 +50,11 @@ def exp(x: ir.Expr) -> ir.Expr:
         )
 
     def bounded(v: ir.Expr) -> ir.Expr:
-        return let(tirx.nearbyint(product(v, f32(1 / math.log(2)))), lambda n: scaled(v, n))
+        return let(nearest_small(product(v, f32(1 / math.log(2)))), lambda n: scaled(v, n))
 
     return let(
         x,
-        lambda v: tirx.Select(
-            tirx.isnan(v), v, let(smaller(f32(89), larger(f32(-104), v)), bounded)
-        ),
+        lambda v: tirx.Select(is_nan(v), v, let(smaller(f32(89), larger(f32(-104), v)), bounded)),
     )
 
 
@@ -104,7 +106,7 @@ def tanh(x: ir.Expr) -> ir.Expr:
         near = product(a, let(product(a, a), lambda square: _polynomial(square, terms)))
         return tirx.Select(a < f32(0.4), near, f32(1) - f32(2) / (exp(a + a) + f32(1)))
 
-    return let(x, lambda v: _with_sign_of(v, let(tirx.abs(v), of_magnitude)))
+    return let(x, lambda v: with_sign_of(v, let(tirx.abs(v), of_magnitude)))
 
 
 def erf(x: ir.Expr) -> ir.Expr:
@@ -122,4 +124,4 @@ def erf(x: ir.Expr) -> ir.Expr:
     def of_any(v: ir.Expr) -> ir.Expr:
         return let(tirx.abs(v), lambda a: let(product(a, a), lambda sq: of_magnitude(a, sq)))
 
-    return let(x, lambda v: _with_sign_of(v, of_any(v)))
+    return let(x, lambda v: with_sign_of(v, of_any(v)))

@@ -19,6 +19,7 @@ from qcompile.graph import (
 from qcompile.schedules import lower_group
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
+from qcompile.schedules.scalar_paths import scalar_reason
 from qcompile.targets import Target
 
 
@@ -64,5 +65,5 @@ def _lower(group: Group, program: Program, layers: list[Layer]) -> list[relax.Ex
     if not math.prod(group.shape):
         return [constant(np.empty(group.shape, dtype_of(result))) for result in group.results]
     lowered = lower_group(group, program)
-    layers.append(Layer(group.results[0].name, lowered.method, lowered.scalar))
+    layers.append(Layer(group.results[0].name, lowered.method, scalar_reason(group)))
     return [program.view(new, shape_of(old)) for new, old in zip(lowered.results, group.results)]

@@ -1,0 +1,46 @@
+"""The cases in which a kernel handles elements one by one, for the compile report."""
+
+import math
+from collections.abc import Iterator
+
+from qcompile import ops
+from qcompile.graph import dtype_of, op_name, shape_of
+from qcompile.ops.quantization import BYTES
+from qcompile.ops.reduction import reads_by_element
+from qcompile.schedules.generic import vector_axis
+from qcompile.schedules.group import Group
+from qcompile.schedules.problem import problem_of
+
+# Layers with fewer elements take no time either way.
+_WORTH_NAMING = 1024
+
+
+def scalar_reason(group: Group) -> str:
+    """Empty if the group is vectorized throughout."""
+    shapes = [group.shape, *map(shape_of, group.operands[:1] if group.op else [])]
+    if max(map(math.prod, shapes)) < _WORTH_NAMING:
+        return ""
+    return "; ".join(dict.fromkeys(_reasons(group)))
+
+
+def _reasons(group: Group) -> Iterator[str]:
+    for var, call in group.steps.items():
+        if op_name(call) == ops.LOOKUP and dtype_of(var) not in BYTES:
+            yield "it looks up entries that are wider than a byte"
+        if op_name(call) == "relax.divide" and "int" in dtype_of(var):
+            yield "it divides integers, which vector units cannot"
+    if group.anchor is None or not group.shape:
+        return
+    source, attributes = shape_of(group.operands[0]), group.attributes
+    along = vector_axis(group.shape)
+    if group.op in ("relax.take", ops.RESAMPLE):
+        after = source[attributes["axis"] % len(source) + 1 :]
+        if along < len(group.shape) - len(after):
+            yield "it gathers along its last axes"
+    if group.op == "relax.strided_slice" and attributes["kept"][along].step != 1:
+        yield "it slices its last axis with a step"
+    if "keepdims" in attributes and reads_by_element(group.op, source, attributes["axis"]):
+        yield "it reduces across a last axis, whose elements it reads one by one"
+    geometry = problem.geometry if (problem := problem_of(group)) else None
+    if geometry and geometry.is_depthwise and geometry.group_outputs > 1:
+        yield "its input is copied one element at a time, for the depth multiplier"

@@ -1,0 +1,43 @@
+"""Problems of a given size, for the paths that small random ones do not reach."""
+
+import numpy as np
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import constant, shape_of
+from tests.ops.problems import Problem, codes
+
+
+def convolution(rng, size, inputs, outputs, window=3, *, ending="codes", extreme=False, **options):
+    """A u8 by s8 layer. `extreme` makes every sum as large as it can be."""
+    problem, groups = Problem(rng), options.get("groups", 1)
+    x = rng.integers(0, 256, (*size, inputs), np.uint8)
+    w = rng.integers(-128, 128, (outputs, window, window, inputs // groups), np.int8)
+    x_zero = 0 if extreme else 7
+    if extreme:
+        x[:], w[:] = 255, -128
+    operands = problem.given(x), constant(w), constant(x_zero, "uint8"), constant(0, "int8")
+    sums = problem.emit(ops.conv2d(*operands, padding=(window // 2,) * 4, **options))
+    if ending == "sums":
+        return problem.finish(sums)
+    sums = relax.op.add(sums, constant(rng.integers(-9999, 9999, outputs), "int32"))
+    multiplier = rng.uniform(0.002, 0.006, outputs) / np.sqrt(w[0].size)
+    y = problem.emit(ops.requantize(sums, constant(multiplier, "float32"), constant(120, "uint8")))
+    if ending == "codes":
+        return problem.finish(y)
+    other = problem.given(codes(rng, shape_of(y), "int8"))
+    total = relax.op.add(real(y, 0.1, np.uint8(120)), real(other, 0.07, np.int8(-9)))
+    total = ops.quantize(total, constant(0.13, "float32"), constant(3, "int8"))
+    if ending == "residual":
+        return problem.finish(total)
+    return problem.module({"codes": y, "total": total}), problem.arrays
+
+
+def real(tensor, scale, zero):
+    return ops.dequantize(tensor, constant(scale, "float32"), constant(zero))
+
+
+def of_arrays(function, *arrays):
+    """The problem that applies `function` to inputs holding `arrays`."""
+    problem = Problem(None)
+    return problem.finish(function(*(problem.given(np.asarray(array)) for array in arrays)))

@@ -1,0 +1,126 @@
+import inspect
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.relax import op
+
+from qcompile import ops
+from qcompile.compiler import lower
+from qcompile.graph import constant
+from qcompile.schedules.lowering import lowering
+from qcompile.targets import find_target
+from tests.reference import INEXACT
+from tests.schedules.harness import TARGETS, check, runnable
+from tests.schedules.layers import of_arrays, real
+
+RNG = np.random.default_rng(0)
+SPECIAL = np.float32(
+    [np.nan, np.inf, -np.inf, 0, -0.0, 0.5, -2.5, 2**23 - 0.5, 2**23 + 1, 1e-30, 3]
+)
+ELEMENTWISE = [n for n, each in ops.DEFINITIONS.items() if each.element and n.startswith("relax.")]
+
+
+def floats(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+def bytes_(*shape):
+    return RNG.integers(0, 256, shape, np.uint8)
+
+
+def elementwise(name):
+    """The op on all pairs of special values."""
+    function = getattr(op, name.removeprefix("relax."))
+    a, b = (grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL))
+    if name == "relax.astype":
+        return of_arrays(lambda x: function(x, "int32"), a)
+    if name == "relax.where":
+        return of_arrays(function, a < b, a, b)
+    operands = [a > 0, b > 0] if "logical" in name else [a, b]
+    if "bitwise" in name or "shift" in name:
+        operands = [bytes_(121).astype("int32"), bytes_(121).astype("int32") % 8]
+    return of_arrays(function, *operands[: len(inspect.signature(function).parameters)])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_elementwise_ops_on_special_values(target, tmp_path):
+    exact = [elementwise(name) for name in ELEMENTWISE if name not in INEXACT]
+    check(exact, runnable(target), tmp_path)
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_no_elementwise_op_makes_its_loop_scalar(name):
+    target = find_target("x86-64-avx2")
+    functions = dict(lower(elementwise(name)[0], target, 1, []).functions_items())
+    (kernel,) = (f for f in functions.values() if not isinstance(f, relax.Function))
+    module = tvm.IRModule({"kernel": kernel.with_attr("target", tvm.target.Target(target.llvm))})
+    assert "lane_s" not in lowering(target)(module).script()
+
+
+def test_fusing_cancels_nothing(tmp_path):
+    large, nan = np.float32([1e9] * 20), np.float32([np.nan, np.inf] * 10)
+    problems = [
+        of_arrays(lambda a, b: op.subtract(op.add(a, b), b), floats(20), large),
+        of_arrays(lambda a: op.subtract(a, a), nan),
+        of_arrays(lambda a: op.equal(a, a), nan),
+        of_arrays(lambda a, b: op.subtract(op.where(op.less(a, a), a, b), b), floats(20), nan),
+        of_arrays(lambda a, b, c: op.add(op.multiply(a, b), c), *floats(3, 999)),
+    ]
+    check(problems, runnable("host"), tmp_path)
+
+
+def test_a_long_chain_is_a_few_kernels(tmp_path):
+    def chain(start):
+        x = start
+        for _ in range(20):
+            x = op.abs(op.maximum(op.subtract(x, constant(0.25, "float32")), op.negative(start)))
+        return x
+
+    assert len(check([of_arrays(chain, floats(100))], runnable("host"), tmp_path)) < 30
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_movement_and_reductions(target, tmp_path):
+    def permuted(array, axes):
+        return of_arrays(lambda x: op.permute_dims(x, axes), array)
+
+    picks = constant([3, 0, 0, 2], "int32")
+    problems = [
+        permuted(bytes_(1, 3, 50, 37), [0, 2, 3, 1]),
+        permuted(bytes_(2, 19, 21, 45), [0, 3, 1, 2]),
+        permuted(floats(301, 7), [1, 0]),
+        permuted(bytes_(260, 333), [1, 0]),
+        permuted(bytes_(30, 2, 29), [0, 2, 1]),
+        of_arrays(lambda x: op.permute_dims(real(x, 0.5, np.uint8(3)), [1, 0]), bytes_(21, 5)),
+        of_arrays(lambda x, y: op.add(op.permute_dims(x), y), floats(18, 9), floats(9, 18)),
+        of_arrays(lambda *x: op.concat(x, -1), *(bytes_(5, n) for n in (1, 70, 0, 17))),
+        of_arrays(lambda *x: op.concat(x, 0), floats(33, 2), floats(9, 2)),
+        of_arrays(lambda *x: op.concat(x, 1), bytes_(40, 1), bytes_(40, 2)),
+        of_arrays(lambda x: op.nn.pad(x, [1, 2, 3, 70], pad_value=9), bytes_(6, 67)),
+        of_arrays(lambda x: op.nn.pad(x, [1, 2, 0, 1], pad_value=9), bytes_(40, 2)),
+        of_arrays(lambda x: op.strided_slice(x, [0, 1], [1, 90], [5, 2], [2, -3]), floats(6, 99)),
+        of_arrays(lambda x: op.take(x, picks, axis=0), bytes_(4, 130)),
+        of_arrays(lambda x: op.take(x, picks, axis=1), bytes_(30, 4)),
+        of_arrays(lambda x: op.sum(x, -1, keepdims=True), floats(300, 131)),
+        of_arrays(lambda x: op.sum(x, [1, 2]), floats(2, 7, 7, 70)),
+        of_arrays(op.min, floats(77, 500)),
+        of_arrays(op.sum, floats(0)),
+        of_arrays(lambda x: op.sum(x, 0), floats(0, 9)),
+        of_arrays(lambda x: op.argmax(x, -1), bytes_(90, 21)),
+    ]
+    check(problems, runnable(target), tmp_path)
+
+
+def test_scalar_paths_are_named(tmp_path):
+    table = constant(floats(256))
+    problems = [
+        of_arrays(lambda x: op.argmax(x, -1), bytes_(90, 21)),
+        of_arrays(lambda x: ops.lookup(x, table), bytes_(2000)),
+        of_arrays(lambda x: op.take(x, constant([3, 0, 0, 2], "int32"), axis=1), bytes_(300, 4)),
+        of_arrays(lambda x: op.take(x, constant([3, 0, 0, 2], "int32"), axis=0), bytes_(4, 300)),
+    ]
+    reasons = [layer.scalar for layer in check(problems, runnable("host"), tmp_path)]
+    assert ["reduces" in reasons[0], "wider" in reasons[1], "gathers" in reasons[2]] == [True] * 3
+    assert not reasons[3]

@@ -1,0 +1,92 @@
+import re
+
+import numpy as np
+import pytest
+from tvm import relax
+
+from qcompile.codegen.kernels import build_kernel
+from qcompile.compiler import lower
+from qcompile.graph import constant
+from qcompile.targets import find_target
+from tests.schedules.harness import TARGETS, check, runnable
+from tests.schedules.layers import convolution, of_arrays
+
+
+@pytest.mark.parametrize("threads", [1, 6])
+@pytest.mark.parametrize("target", TARGETS)
+def test_layers_with_bands_and_blocks(target, threads, tmp_path):
+    rng = np.random.default_rng(threads)
+    problems = [
+        convolution(rng, (1, 46, 38), 3, 40, 7, strides=(2, 2)),
+        convolution(rng, (2, 20, 21), 48, 144, 1, ending="residual"),
+        convolution(rng, (1, 7, 7), 160, 255, 1, ending="both"),
+        convolution(rng, (1, 22, 23), 64, 96, 1, strides=(2, 2)),
+        convolution(rng, (2, 30, 19), 144, 144, groups=144, ending="both"),
+        convolution(rng, (1, 20, 30), 24, 24, 19, groups=24),
+    ]
+    check(problems, runnable(target), tmp_path, threads)
+
+
+def test_winograd_is_exact(tmp_path):
+    rng = np.random.default_rng(0)
+    problems = [
+        convolution(rng, (1, 28, 28), 32, 64),
+        convolution(rng, (2, 15, 9), 19, 24, ending="residual"),
+        convolution(rng, (1, 7, 7), 96, 128),
+        convolution(rng, (1, 4, 5), 1827, 16, ending="sums", extreme=True),
+    ]
+    layers = check(problems, runnable("x86-64-avx2"), tmp_path)
+    assert [layer.method.split()[0] for layer in layers] == ["Winograd"] * 4
+
+
+def test_winograd_declines_sums_that_could_overflow(tmp_path):
+    problem = convolution(
+        np.random.default_rng(0), (1, 4, 5), 1828, 16, ending="sums", extreme=True
+    )
+    (layer,) = check([problem], runnable("x86-64-avx2"), tmp_path)
+    assert "Winograd" not in layer.method
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_float_layers(target, tmp_path):
+    """Small whole numbers, whose sums are exact in any order and with or without FMA."""
+    rng = np.random.default_rng(0)
+
+    def numbers(*shape):
+        return rng.integers(-9, 10, shape).astype(np.float32)
+
+    def conv(inputs, outputs, groups, **geometry):
+        w = constant(numbers(outputs, 3, 2, inputs // groups))
+        layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI", "groups": groups}
+        return of_arrays(
+            lambda x: relax.op.nn.conv2d(x, w, **layouts, **geometry), numbers(2, 11, 13, inputs)
+        )
+
+    problems = [
+        conv(5, 33, 1, padding=(1, 0, 2, 1)),
+        conv(6, 10, 2, strides=(2, 1), dilation=(1, 2)),
+        conv(22, 22, 22, padding=(1, 1, 1, 1), strides=(2, 2)),
+        of_arrays(relax.op.matmul, numbers(3, 1, 17, 9), numbers(2, 9, 21)),
+        of_arrays(relax.op.matmul, numbers(4, 0), numbers(0, 5)),
+    ]
+    check(problems, runnable(target), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        ("x86-64-avx2", r"\tvpmaddwd\t.*ymm"),
+        ("x86-64-avxvnni", r"\{vex\}\s+vpdpbusd\t.*ymm"),
+        ("x86-64-avx512vnni", r"\tvpdpbusd\t.*zmm"),
+    ],
+)
+def test_real_builds_use_the_instruction(target, instruction):
+    profile, rng = find_target(target), np.random.default_rng(0)
+    for window, groups in (3, 1), (1, 1), (3, 64):
+        module, _ = convolution(rng, (1, 12, 12), 64, 64, window, groups=groups)
+        functions = lower(module, profile, 1, []).functions_items()
+        (kernel,) = (f for name, f in functions if not name.name_hint.startswith(("pack", "main")))
+        assembly = build_kernel(kernel, profile).inspect_source("asm")
+        assert len(re.findall(instruction, assembly)) >= 10
+        assert "maddubsw" not in assembly
+        assert "vfmadd" not in assembly
