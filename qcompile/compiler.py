@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 
 from qcompile import ops
-from qcompile.codegen import write_library
+from qcompile.codegen import check_profile, write_library
 from qcompile.errors import CompileError
 from qcompile.frontends import ModelOptions, read_model
 from qcompile.graph import Shape
@@ -47,6 +47,7 @@ def compile(
     """
     started = time.perf_counter()
     profile, library = find_target(target), Path(output)
+    check_profile(profile)
     if rounding not in ROUNDINGS:
         raise CompileError(f"the rounding must be {' or '.join(ROUNDINGS)}, not {rounding!r}")
     if threads is not None and threads < 1:

@@ -1,5 +1,7 @@
 """Loads and runs a library that qcompile made. This file needs only NumPy, and can ship alone."""
 
+from __future__ import annotations  # boards may have an older Python
+
 import _ctypes
 import ctypes
 import json
@@ -44,7 +46,7 @@ class Port:
     zero_point: int | None = None
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> "Model":
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Loads a library and packs its weights.
 
     `threads` defaults to QCOMPILE_THREADS, or else to the cores that this process may use.
@@ -85,7 +87,7 @@ class Model:
     `level` names the target whose kernels were chosen for this CPU.
     """
 
-    def __init__(self, library: "_Library", context: int) -> None:
+    def __init__(self, library: _Library, context: int) -> None:
         self._library, self._context = library, c_void_p(context)
         self._call, self._signature = library.interface.call, library.signature
         self.variants = library.signature.ports
@@ -105,7 +107,7 @@ class Model:
         outputs = self._run(self._signature.in_order(inputs))
         return dict(zip(self._signature.output_names, outputs))
 
-    def context(self, threads: int | None = None) -> "Model":
+    def context(self, threads: int | None = None) -> Model:
         """A context over the same weights that can run at the same time as this one."""
         library, count = self._library, thread_count(threads)
         return Model(library, library.new_context(library.interface.share, self._context, count))
@@ -163,7 +165,7 @@ class Signature:
             raise ValueError(f"got the inputs {[*inputs]}; expected {[*self.input_names]}")
         return [inputs[name] for name in self.input_names]
 
-    def variant_for(self, arrays: Sequence[np.ndarray]) -> "_Variant":
+    def variant_for(self, arrays: Sequence[np.ndarray]) -> _Variant:
         if variant := self.by_inputs.get(_key(arrays)):
             return variant
         raise self.mismatch(arrays)

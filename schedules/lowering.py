@@ -3,6 +3,7 @@
 import tvm
 from tvm import s_tir, tirx
 
+from qcompile.schedules.arm.armv7_floats import exact_floats
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
 from qcompile.schedules.strips import cut_into_strips
 from qcompile.schedules.transposes import transpose_tiles
@@ -40,6 +41,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             tirx.transform.StmtSimplify(),
             tirx.transform.RemoveNoOp(),
             s_tir.transform.RewriteUnsafeSelect(),
+            *([exact_floats] if target.architecture == "armv7" else []),
             tirx.transform.LowerIntrin(),
             *(
                 [pack_saturations(target.vector_bytes), shuffle_tables(target.vector_bytes)]

@@ -72,7 +72,8 @@ def _profile(given: dict[str, Any], path: Path, readers: tuple[Path, ...]) -> Pr
     own: dict[str, Any] = {"name": path.stem, "description": ""}
     if "levels" in given:
         values = own | _typed(given, _FAMILY_KEYS)
-        return _checked_family(Family(**values | {"levels": tuple(map(other, values["levels"]))}))
+        values["levels"] = tuple(map(other, values["levels"]))
+        return _checked_family(Family(**values))
     values = own | _typed(given, _TARGET_KEYS | {"base": str})
     if "base" in values:
         values = vars(other(values.pop("base"))) | values

@@ -1,12 +1,11 @@
 """What several commands share."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-
-from qcompile.runtime import MOST_THREADS, Model
+from qcompile.runtime import MOST_THREADS
 
 
 class CommandError(Exception):
@@ -17,8 +16,18 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        default="local",
+        metavar="D",
+        help="where to run: local (the default), qemu:CPU or ssh://USER@HOST:PORT",
+    )
+
+
 def add_library(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("library", type=Path, metavar="LIB", help="a compiled model")
+    add_device(parser)
     add_threads(parser, "threads to run on (default: QCOMPILE_THREADS, or the usable cores)")
 
 
@@ -26,12 +35,11 @@ def add_threads(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--threads", type=_thread_count, metavar="N", help=meaning)
 
 
-def run_model(
-    model: Model, inputs: Mapping[str, np.ndarray], culprit: Path
-) -> dict[str, np.ndarray]:
-    """`culprit` is the file to name if the model refuses the inputs."""
+@contextmanager
+def blaming(culprit: Path) -> Iterator[None]:
+    """`culprit` is the file to name if a model refuses its inputs."""
     try:
-        return model.run(inputs)
+        yield
     except (TypeError, ValueError) as error:
         raise CommandError(f"{culprit}: {error}") from None
 

@@ -21,7 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the library to write; LIB.h goes beside it",
     )
     parser.add_argument(
-        "--target", default="host", metavar="T", help="one of `qcompile targets` (default: host)"
+        "--target",
+        default="host",
+        metavar="T",
+        help="one of `qcompile targets`, or a profile's file (default: host)",
     )
     add_threads(parser, "the thread count to optimize for; the library runs at any")
     parser.add_argument(

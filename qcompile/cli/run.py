@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from qcompile.cli.common import CommandError, add_library, run_model
+from qcompile.cli.common import CommandError, add_library, blaming
+from qcompile.devices import open_device
 from qcompile.files import replacing
-from qcompile.runtime import load
 
 EXAMPLE = "qcompile run model.so inputs.npz -o outputs.npz"
 
@@ -28,8 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    model = load(options.library, options.threads)
-    _write(options.output, run_model(model, _read(options.inputs), options.inputs))
+    inputs = _read(options.inputs)
+    with open_device(options.device) as device:
+        model = device.load(options.library, options.threads)
+        with blaming(options.inputs):
+            outputs = model.run(inputs)
+    _write(options.output, outputs)
 
 
 # Not `np.load` and `np.savez`, to which names such as "file" and "x.npy" mean something else.

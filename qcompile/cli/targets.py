@@ -21,6 +21,8 @@ def execute(options: argparse.Namespace) -> None:
             {
                 "name": target.name,
                 "description": target.description,
+                "triple": target.triple,
+                "levels": [level.name for level in target.levels],
                 "requires": target.requires,
                 "runs_here": runs_here(target),
                 "host": target == host,

@@ -54,13 +54,17 @@ def make_plan(target: Target, program: Program, kernels: Sequence[Kernel]) -> Pl
         for block in call.blocks:
             if block.space == Space.PACKED and block not in packed:
                 block.space = Space.ARENA  # the load has an arena of its own, which it frees
-    return Plan(
+    plan = Plan(
         target,
         program,
         load=_routine(program.load_calls, [], kernels),
         runs=[_routine(v.calls, _read_last(v), kernels) for v in program.variants],
         packed_bytes=place_in_a_row(packed),
     )
+    needed = plan.packed_bytes + max(plan.arena_bytes, plan.load.arena_bytes)
+    if target.architecture == "armv7" and needed >= 2**31:
+        raise CompileError(f"the model needs {needed / 1e9:.1f} GB, too much for a 32-bit target")
+    return plan
 
 
 def _read_last(variant: Variant) -> list[Block]:

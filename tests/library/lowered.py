@@ -57,7 +57,8 @@ class Lowered(GraphBuilder):
 
 
 def write(path, *modules, target="host", **options):
-    return write_library(modules, find_target(target), path, **options)
+    profile = find_target(target)
+    return write_library(modules * len(profile.levels), profile, path, **options)
 
 
 def write_for_many_cores(path, *modules, **options):
