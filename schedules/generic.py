@@ -6,10 +6,12 @@ from functools import partial
 from itertools import groupby
 
 import numpy as np
-from tvm import relax, s_tir, tirx
+import tvm_ffi
+from tvm import ir, relax, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from qcompile.graph import Shape, shape_of
+from qcompile.ops.registry import CUTS
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
 from qcompile.schedules.loops import cuts_of, extent_of
@@ -57,10 +59,15 @@ def schedule(target: Target, sch: s_tir.Schedule) -> None:
     kept = []
     for block in sch.get_child_blocks(sch.get_sblock("root")):
         body = sch.get(block)
-        if body.init is None and body.writes[0].source not in outputs:
-            sch.compute_inline(block)
-        else:
+        readers, cuts = sch.get_consumers(block), body.annotations.get(CUTS)
+        # A reduction's loops cannot be cut where its input is pieced together.
+        pieced = cuts and any(sch.get(reader).init is not None for reader in readers)
+        if body.init is not None or body.writes[0].source in outputs or pieced:
             kept.append(block)
+            continue
+        for reader in readers if cuts else ():
+            sch.annotate(reader, CUTS, list(cuts))
+        sch.compute_inline(block)
     for block in kept:
         schedule_block(sch, block, target)
 
@@ -77,13 +84,13 @@ def _work(sch: s_tir.Schedule, loops: Sequence[LoopRV]) -> int:
     return math.prod(extent_of(sch, loop) for loop in loops)
 
 
-def _worth_threads(sch: s_tir.Schedule, loops: Sequence[LoopRV], target: Target) -> bool:
-    return _work(sch, loops) >= _PARALLEL_VECTORS * target.vector_bytes // 4
+def worth_threads(elements: int, target: Target) -> bool:
+    return elements >= _PARALLEL_VECTORS * target.vector_bytes // 4
 
 
 def parallelize(sch: s_tir.Schedule, loops: Sequence[LoopRV], depth: int, target: Target) -> None:
     """Threads as few of a nest's first `depth` loops as give enough tasks, if that pays."""
-    if not _worth_threads(sch, loops, target) or _work(sch, loops[:depth]) == 1:
+    if not worth_threads(_work(sch, loops), target) or _work(sch, loops[:depth]) == 1:
         return
     count = next((n for n in range(1, depth) if _work(sch, loops[:n]) >= _ENOUGH_TASKS), depth)
     sch.parallel(sch.fuse(*loops[:count]))
@@ -93,6 +100,18 @@ def vector_axis(shape: Sequence[int]) -> int:
     """The axis that takes the lanes: the last, or the one before a few short ones."""
     wide = (axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= FEWEST_LANES)
     return max(wide, default=len(shape) - 1)
+
+
+def _is_tested(body: s_tir.SBlock, axis: int) -> bool:
+    """Whether the position along an axis decides a branch, which one vector cannot take."""
+    tested: set[ir.Var] = set()
+
+    def note(call: ir.Call) -> None:
+        if call.op.name.endswith("if_then_else"):
+            tested.update(tirx.analysis.undefined_vars(call.args[0]))
+
+    tvm_ffi.structural_walk(body.body, [(ir.Call, note)])
+    return body.iter_vars[axis].var in tested
 
 
 def _input_rows_axis(body: s_tir.SBlock, axis: int) -> int | None:
@@ -117,6 +136,8 @@ def schedule_block(
         sch.decompose_reduction(block, reduced[0])
         return
     axis = vector_axis([extent_of(sch, loop) for loop in kept])
+    if not cuts_of(sch, block, axis) and _is_tested(body, axis):
+        axis = rank - 1
     along, short, cuts = kept[axis], kept[axis + 1 :], cuts_of(sch, block, axis)
     across = None if reduced or short else _input_rows_axis(body, axis)
     if across is not None and extent_of(sch, kept[across]) >= FEWEST_LANES:
@@ -124,12 +145,12 @@ def schedule_block(
         sch.reorder(*outer, kept[across], along)
         if _work(sch, outer) > 1:
             parallelize(sch, [*outer, kept[across], along], len(outer), target)
-        elif _worth_threads(sch, loops, target):
+        elif worth_threads(_work(sch, loops), target):
             sch.parallel(kept[across])
         transpose(sch, kept[across], str(body.reads[0].source.dtype))
         return
     if threaded and not reduced and _work(sch, kept[:axis]) == 1:
-        if _worth_threads(sch, loops, target):
+        if worth_threads(_work(sch, loops), target):
             sch.parallel(along)
     elif threaded:
         parallelize(sch, loops, axis, target)

@@ -34,6 +34,7 @@ class Group:
     """At most one op that is not elementwise, the anchor, and the elementwise ops around it.
 
     Those after the anchor are its epilogue. All results have one shape, which is the anchor's.
+    Only a group that reduces rows may have more such ops, and results of either shape.
     """
 
     function: relax.Function
@@ -109,25 +110,28 @@ class Group:
             known = {var: tensor(*i) for var, tensor in finished.items()}
             if anchor is not None:
                 known[self.anchor] = anchor(*i)
-            return self._evaluate(
+            return self.evaluate(
+                kernel,
                 self.results[len(finished)],
                 known,
                 lambda var: read_broadcast(kernel.read(var, reshape(shape_of(var))), locate(*i)),
-                kernel.read,
             )
 
         for n, result in enumerate(self.results):
             finished[result] = compute(view, element, f"result{n}")
         return list(finished.values())
 
-    def _evaluate(
+    def evaluate(
         self,
+        kernel: Kernel,
         result: relax.Var,
         known: dict[relax.Var, ir.Expr],
         read: Callable[[relax.Var], ir.Expr],
-        read_whole: Callable[[relax.Var], te.Tensor],
     ) -> ir.Expr:
-        """One expression for `result`, in which a step with several readers appears once."""
+        """One element of a step, from those of the `known` steps and of the parameters.
+
+        A step with several readers appears in the expression once.
+        """
         readers = Counter([result])
         for var, call in reversed(self.steps.items()):
             if readers[var] and var not in known:
@@ -143,7 +147,7 @@ class Group:
             assert definition.element is not None
             return definition.element(
                 *(value(operand, named) for operand in mapped),
-                *map(read_whole, whole),
+                *map(kernel.read, whole),
                 **definition.arguments(call),
             )
 

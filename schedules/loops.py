@@ -6,6 +6,7 @@ from tvm import ir, s_tir
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from qcompile.graph import Shape
+from qcompile.ops.registry import CUTS
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -35,5 +36,5 @@ def cuts_of(sch: s_tir.Schedule, block: SBlockRV, axis: int) -> list[int]:
     """The positions along `axis` at which a block's expression is pieced together."""
     body = sch.get(block)
     rank = len(body.writes[0].region)
-    cuts = body.annotations.get("cuts", [])
-    return [int(position) for along, position in cuts if int(along) % rank == axis % rank]
+    cuts = [int(number) for number in body.annotations.get(CUTS, [])]
+    return [position for along, position in zip(cuts[::2], cuts[1::2]) if along % rank == axis % rank]

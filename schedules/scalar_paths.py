@@ -39,6 +39,9 @@ def _reasons(group: Group) -> Iterator[str]:
             yield "it gathers along its last axes"
     if group.op == "relax.strided_slice" and attributes["kept"][along].step != 1:
         yield "it slices its last axis with a step"
+    pool = group.op in (ops.MAX_POOL, ops.SUM_POOL)
+    if pool and any(attributes["padding"]) and along < len(group.shape) - 1:
+        yield "it has padding, and too few channels to fill a vector"
     if "keepdims" in attributes and reads_by_element(group.op, source, attributes["axis"]):
         yield "it reduces across a last axis, whose elements it reads one by one"
     geometry = problem.geometry if (problem := problem_of(group)) else None

@@ -1,8 +1,4 @@
-"""Relax's ops that only move elements.
-
-An expression that is pieced together along an axis lists the joints as `cuts`, pairs of an axis
-and a position. Schedules split their loops there, which leaves no condition inside a vector.
-"""
+"""Relax's ops that only move elements."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -75,7 +71,7 @@ def _pad(x: te.Tensor, pad_width: Sequence[int], pad_value: float, pad_mode: str
         fill = tirx.const(pad_value if "float" in dtype else int(pad_value), dtype)
         return te.if_then_else(tirx.all(*inside), x(*at), fill) if inside else x(*at)
 
-    cuts = [[-1, before[-1]], [-1, before[-1] + shape[-1]]]
+    cuts = [[axis, before[axis] + end] for axis in padded for end in (0, shape[axis])]
     return compute([sum(sizes) for sizes in zip(before, shape, after)], body, "pad", cuts=cuts)
 
 

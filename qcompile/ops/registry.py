@@ -12,6 +12,8 @@ from tvm.relax.transform.legalize_ops.common import register_legalize
 from qcompile.errors import CompileError
 from qcompile.graph import Shape, attributes_of, dtype_of, operands_of, shape_of
 
+CUTS = "cuts"
+
 TypeRule = Callable[..., tuple[Shape, str]]
 Expression = Callable[..., te.Tensor]
 Element = Callable[..., ir.Expr]
@@ -82,9 +84,16 @@ def elementwise(element: Element, whole: int = 0) -> Definition:
     return Definition(expression, element, whole)
 
 
-def compute(shape: Sequence[int], body: Element, name: str, **attrs: object) -> te.Tensor:
-    """`te.compute` over int32 indices, whatever integer type the shape came in."""
-    return te.compute([int(extent) for extent in shape], body, name, attrs=attrs or None)
+def compute(
+    shape: Sequence[int], body: Element, name: str, cuts: Sequence[Sequence[int]] = ()
+) -> te.Tensor:
+    """`te.compute` over int32 indices, whatever integer type the shape came in.
+
+    `cuts` has an axis and a position for each joint at which `body` is pieced together. Schedules
+    split their loops there, which leaves no condition inside a vector.
+    """
+    attrs = {CUTS: [int(number) for cut in cuts for number in cut]} if cuts else None
+    return te.compute([int(extent) for extent in shape], body, name, attrs=attrs)
 
 
 def extents(tensor: te.Tensor) -> Shape:

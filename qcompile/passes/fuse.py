@@ -3,7 +3,8 @@
 An op that is not elementwise starts a group. An elementwise op joins the latest group that it reads
 from, if that has its shape, so bias, requantization, activation and a residual add end up in the
 convolution before them. Dequantizing bytes is cheaper than storing floats, so each reader repeats
-it. Reshapes are free and stay in `main`. Ops on constants alone form groups that run at load.
+it. Reductions along rows join each other, which makes one group of a softmax or a layer norm.
+Reshapes are free and stay in `main`. Ops on constants alone form groups that run at load.
 """
 
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from qcompile.graph import (
 from qcompile.ops.movement import RESHAPE
 from qcompile.ops.quantization import CODES
 from qcompile.schedules.group import is_elementwise
+from qcompile.schedules.rows import reduces_rows
 
 # Keeps a kernel's expression, and the time to compile it, in bounds.
 _MOST_STEPS = 32
@@ -40,6 +42,16 @@ class _Group:
     position: int
     steps: dict[relax.Var, relax.Call] = field(default_factory=dict)
     open: bool = True
+    reduces_rows: bool = False
+
+    def admits(self, call: relax.Call) -> bool:
+        if not self.open or len(self.steps) >= _MOST_STEPS:
+            return False
+        if reduces_rows(call):
+            alike = self.reduces_rows or all(map(is_elementwise, self.steps.values()))
+            return alike and shape_of(call.args[0]) == self.shape
+        per_row = self.reduces_rows and shape_of(call) == (*self.shape[:-1], 1)
+        return is_elementwise(call) and (per_row or shape_of(call) == self.shape)
 
 
 class _Grouping:
@@ -86,9 +98,11 @@ class _Grouping:
             self._store(source)
         group = self._group_to_join(var, call, sources)
         if group is None:
-            group = _Group(shape_of(var), len(self.groups), open=op_name(call) != RESHAPE)
+            shape = shape_of(call.args[0] if reduces_rows(call) else var)
+            group = _Group(shape, len(self.groups), open=op_name(call) != RESHAPE)
             self.groups.append(group)
         group.steps |= repeated | {var: call}
+        group.reduces_rows |= reduces_rows(call)
         self._home[var] = group
 
     def _group_to_join(
@@ -96,13 +110,12 @@ class _Grouping:
     ) -> _Group | None:
         alike = [t for t in sources if (t in self._varying) == (var in self._varying)]
         homes = [self._home[t] for t in alike if t in self._home]
-        if not is_elementwise(call) or not homes:
+        if not homes:
             return None
         latest = max(homes, key=lambda group: group.position)
         operands = operands_of(call)
         tables = operands[len(operands) - ops.DEFINITIONS[op_name(call)].whole :]
-        fits = latest.open and latest.shape == shape_of(var) and len(latest.steps) < _MOST_STEPS
-        return latest if fits and not any(table in latest.steps for table in tables) else None
+        return latest if latest.admits(call) and latest.steps.keys().isdisjoint(tables) else None
 
     def in_order(self) -> list[_Group]:
         """Those that run at load come first, since any other may read them."""

@@ -5,6 +5,7 @@ from functools import reduce
 from operator import add
 
 import numpy as np
+import tvm
 from tvm import tirx
 
 from qcompile.codegen import write_library
@@ -21,6 +22,7 @@ from qcompile.graph import (
     with_operands,
 )
 from qcompile.schedules.instructions import DOTS
+from qcompile.schedules.lowering import lowering
 from qcompile.targets import find_target, host_features, runs_here
 from tests.devices.emulation import device_for
 from tests.reference import evaluate
@@ -79,13 +81,25 @@ def side_by_side(problems):
     return builder.module(outputs), arrays
 
 
+def _assert_vectorized(lowered, target):
+    """TVM silently makes a loop scalar if it cannot vectorize it, and marks its variable so."""
+    llvm = tvm.target.Target(target.llvm)
+    for symbol, function in lowered.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            module = tvm.IRModule({symbol: function.with_attr("target", llvm)})
+            assert "lane_s" not in lowering(target)(module).script(), symbol.name_hint
+
+
 def run(module, inputs, target, folder, threads=4, device=None):
     """The outputs by name, which must not depend on the number of threads, and the layers.
 
     `device` is by default this machine, or else the oldest emulated CPU that runs the target.
     """
     layers, path, device = [], folder / "model.so", device or device_for(target)
-    write_library([lower(module, level, threads, layers) for level in target.levels], target, path)
+    variants = [lower(module, level, threads, layers) for level in target.levels]
+    if target.name == "x86-64-avx2":
+        _assert_vectorized(variants[0], target)
+    write_library(variants, target, path)
     with open_device(device) as opened:
         model = opened.load(path, threads=1)
         feeds = {port.name: array for port, array in zip(model.variants[0][0], inputs)}

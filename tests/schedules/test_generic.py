@@ -2,17 +2,14 @@ import inspect
 
 import numpy as np
 import pytest
-import tvm
-from tvm import relax
 from tvm.relax import op
 
 from qcompile import ops
-from qcompile.compiler import lower
 from qcompile.graph import constant
-from qcompile.schedules.lowering import lowering
-from qcompile.targets import find_target
+from qcompile.passes.common_subexpressions import merge_common_subexpressions
+from tests.ops.problems import Problem
 from tests.reference import INEXACT
-from tests.schedules.harness import TARGETS, check, runnable
+from tests.schedules.harness import TARGETS, check, run, runnable, side_by_side
 from tests.schedules.layers import of_arrays, real
 
 RNG = np.random.default_rng(0)
@@ -50,13 +47,11 @@ def test_elementwise_ops_on_special_values(target, tmp_path):
     check(exact, runnable(target), tmp_path)
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
-def test_no_elementwise_op_makes_its_loop_scalar(name):
-    target = find_target("x86-64-avx2")
-    functions = dict(lower(elementwise(name)[0], target, 1, []).functions_items())
-    (kernel,) = (f for f in functions.values() if not isinstance(f, relax.Function))
-    module = tvm.IRModule({"kernel": kernel.with_attr("target", tvm.target.Target(target.llvm))})
-    assert "lane_s" not in lowering(target)(module).script()
+def test_transcendental_ops_are_vectorized_and_alike_on_all_targets(tmp_path):
+    module, inputs = side_by_side([elementwise(name) for name in ELEMENTWISE if name in INEXACT])
+    first, *others = (run(module, inputs, runnable(name), tmp_path)[0] for name in TARGETS)
+    for outputs in others:
+        np.testing.assert_equal(outputs, first)
 
 
 def test_fusing_cancels_nothing(tmp_path):
@@ -124,3 +119,29 @@ def test_scalar_paths_are_named(tmp_path):
     reasons = [layer.scalar for layer in check(problems, runnable("host"), tmp_path)]
     assert ["reduces" in reasons[0], "wider" in reasons[1], "gathers" in reasons[2]] == [True] * 3
     assert not reasons[3]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_reductions_along_rows_are_one_kernel(target, tmp_path):
+    def normalized(x, gain):
+        size = constant(x.ty.shape[-1].value, "float32")
+        centered = op.subtract(x, op.divide(op.sum(x, -1, keepdims=True), size))
+        spread = op.sqrt(op.max(op.abs(centered), -1, keepdims=True))
+        return op.multiply(op.divide(centered, spread), gain)
+
+    def with_spread(x):
+        problem = Problem(None)
+        x = problem.emit(op.abs(problem.given(x)))
+        spread = problem.emit(op.max(x, -1, keepdims=True))
+        return problem.module({"spread": spread, "y": op.divide(x, spread)}), problem.arrays
+
+    problems = [
+        of_arrays(normalized, floats(2, 70, 384), floats(384)),
+        of_arrays(normalized, floats(7, 45), floats(7, 1)),
+        of_arrays(normalized, floats(1001), floats(1001)),
+        of_arrays(lambda x: op.sum(real(x, 0.3, np.uint8(9)), -1, keepdims=True), bytes_(5, 99)),
+        with_spread(floats(33, 50)),
+    ]
+    module, inputs = side_by_side(problems)
+    layers = check([(merge_common_subexpressions()(module), inputs)], runnable(target), tmp_path)
+    assert [layer.method for layer in layers] == ["rows"] * len(problems)

@@ -1,0 +1,84 @@
+"""The template for reductions along the last axis with the elementwise ops between them.
+
+Softmax and layer norm are such groups. A few rows at a time go through all their steps, so no
+intermediate tensor leaves the nearest cache.
+"""
+
+import math
+from functools import partial
+
+from tvm import ir, relax, s_tir, te
+
+from qcompile.graph import op_name, operands_of, shape_of
+from qcompile.ops import DEFINITIONS
+from qcompile.ops.reduction import reads_by_element
+from qcompile.ops.registry import compute, read_broadcast
+from qcompile.schedules import generic
+from qcompile.schedules.group import Group, is_elementwise
+from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
+from qcompile.schedules.loops import divisors, extent_of, unravel
+from qcompile.targets import Target
+
+
+def reduces_rows(call: relax.Call) -> bool:
+    """Whether a call turns each long row of a matrix, or of a stack of them, into one element."""
+    if is_elementwise(call) or op_name(call) not in DEFINITIONS:
+        return False
+    attributes, shape = DEFINITIONS[op_name(call)].arguments(call), shape_of(operands_of(call)[0])
+    if not attributes.get("keepdims") or shape_of(call) != (*shape[:-1], 1) or shape[-1] <= 1:
+        return False
+    return not reads_by_element(op_name(call), shape, attributes["axis"])
+
+
+def lower(group: Group, program: Program) -> Lowered | Declined:
+    if not group.op or not reduces_rows(group.steps[group.anchor]):
+        return Declined()
+    kernel = group.kernel(program, "rows")
+    stages: dict[relax.Var, te.Tensor] = {}
+    for var, call in group.steps.items():
+        if not is_elementwise(call):
+            source = _stage(group, kernel, stages, operands_of(call)[0])
+            stages[var] = DEFINITIONS[op_name(call)].expression(source, axis=[1], keepdims=True)
+        elif shape_of(var) != shape_of(group.operands[0]):
+            continue
+        # What a whole row shares is worked out once for it.
+        for operand in operands_of(call):
+            if operand in group.steps and shape_of(operand) == shape_of(group.anchor):
+                _stage(group, kernel, stages, operand)
+    outputs = [_stage(group, kernel, stages, result) for result in group.results]
+    return Lowered(kernel.call(outputs, partial(_schedule, program.target, len(outputs))), "rows")
+
+
+def _stage(
+    group: Group, kernel: Kernel, stages: dict[relax.Var, te.Tensor], var: relax.Var
+) -> te.Tensor:
+    """`var` in memory, as a matrix."""
+    leading, width = shape_of(group.operands[0])[:-1], shape_of(var)[-1]
+    shape = math.prod(leading), width
+
+    def element(row: ir.Expr, column: ir.Expr) -> ir.Expr:
+        known = {other: read_broadcast(tensor, (row, column)) for other, tensor in stages.items()}
+        index = *unravel(row, leading), column
+        return group.evaluate(kernel, var, known, lambda p: read_broadcast(kernel.read(p), index))
+
+    if var not in group.steps:
+        return kernel.read(var, shape)
+    if var not in stages:
+        stages[var] = compute(shape, element, f"stage{len(stages)}")
+    return stages[var]
+
+
+def _schedule(target: Target, results: int, sch: s_tir.Schedule) -> None:
+    *stages, last = sch.get_child_blocks(sch.get_sblock("root"))
+    if results == 1:
+        row = sch.get_loops(last)[0]
+        widest = max(int(sch.get(stage).reads[0].source.shape[-1]) for stage in stages)
+        most = min(target.vector_bytes // 4, max(1, target.l1_bytes // (16 * widest)))
+        block = max(size for size in divisors(extent_of(sch, row)) if size <= most)
+        outer, _ = sch.split(row, [None, block])
+        for stage in reversed(stages):
+            sch.compute_at(stage, outer, preserve_unit_loops=True)
+        if generic.worth_threads(extent_of(sch, outer) * block * widest * len(stages), target):
+            sch.parallel(outer)
+    for stage in *stages, last:
+        generic.schedule_block(sch, stage, target, threaded=results > 1)
