@@ -29,22 +29,32 @@ class Port:
 
 
 @dataclass(frozen=True)
+class State:
+    """A tensor that lasts from call to call. At first and after a reset, it is all `initial`."""
+
+    name: str
+    initial: float
+
+
+@dataclass(frozen=True)
 class Signature:
     """What `main` takes and returns, in the user's terms.
 
     After its outputs `main` returns one boolean for each of `checks`. A call in which one is
-    false fails with that message.
+    false fails with that message. `states` come last, among the parameters and among the results.
     """
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     checks: tuple[str, ...] = ()
+    states: tuple[State, ...] = ()
 
 
 def signature_of(module: tvm.IRModule) -> Signature:
     stored = json.loads(module["main"].attrs[SIGNATURE])
     inputs, outputs = (tuple(Port(**p) for p in stored[side]) for side in ("inputs", "outputs"))
-    return Signature(inputs, outputs, tuple(stored["checks"]))
+    states = tuple(State(**state) for state in stored["states"])
+    return Signature(inputs, outputs, tuple(stored["checks"]), states)
 
 
 def bindings_of(function: relax.Function) -> Iterator[tuple[relax.Var, relax.Expr]]:
@@ -134,10 +144,24 @@ class GraphBuilder:
         self._types = relax.BlockBuilder()
         self._values: dict[relax.Var, relax.Expr] = {}
         self._checks: list[tuple[relax.Expr, str]] = []
+        self._states: dict[State, relax.Var] = {}
+        self._latest: dict[State, relax.Expr] = {}
 
     def input(self, name: str, shape: Sequence[int], dtype: str) -> relax.Var:
         self.params.append(relax.Var(name, relax.TensorType(list(shape), dtype)))
         return self.params[-1]
+
+    def recall(self, state: State, shape: Sequence[int], dtype: str) -> relax.Expr:
+        """What was last remembered, in this call or in the one before."""
+        if state not in self._states:
+            param = relax.Var(state.name, relax.TensorType(list(shape), dtype))
+            self._states[state] = self._latest[state] = param
+        return self._latest[state]
+
+    def remember(self, state: State, value: relax.Expr) -> None:
+        """Replaces a state that was recalled by a computed value of the same type."""
+        ir.assert_structural_equal(value.ty, self._states[state].ty)
+        self._latest[state] = value
 
     def emit(self, expr: relax.Expr) -> relax.Expr:
         """Binds `expr`, and the calls nested in it, to typed variables."""
@@ -172,7 +196,8 @@ class GraphBuilder:
                 needed.update(operands_of(value))
                 bindings.append(relax.VarBinding(var, value))
         body = relax.SeqExpr([relax.DataflowBlock(bindings[::-1])], bindings[0].var)
-        return relax.Function(self.params, self._types.normalize(body), returned.ty, attrs=attrs)
+        params = [*self.params, *self._states.values()]
+        return relax.Function(params, self._types.normalize(body), returned.ty, attrs=attrs)
 
     def module(self, outputs: Mapping[str, relax.Expr], ports: Sequence[Port] = ()) -> tvm.IRModule:
         """A whole model. `ports` gives the quantization of the inputs and outputs with one."""
@@ -181,10 +206,11 @@ class GraphBuilder:
             tuple(known.get(param.name, Port(param.name)) for param in self.params),
             tuple(known.get(name, Port(name)) for name in outputs),
             tuple(message for _, message in self._checks),
+            tuple(self._states),
         )
         attrs = ir.DictAttrs({"global_symbol": "main", SIGNATURE: json.dumps(asdict(signature))})
         results = [*outputs.values(), *(condition for condition, _ in self._checks)]
-        return tvm.IRModule({"main": self.function(results, attrs)})
+        return tvm.IRModule({"main": self.function([*results, *self._latest.values()], attrs)})
 
     def _flatten(self, argument: relax.Expr) -> relax.Expr:
         if isinstance(argument, relax.Tuple):

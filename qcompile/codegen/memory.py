@@ -16,7 +16,8 @@ class Space(IntEnum):
     PACKED = 1  # computed at load
     ARENA = 2
     THREAD = 3
-    CALLER = 4  # the first input; the other inputs and then the outputs follow
+    STATE = 4  # the end of the arena, which lasts from call to call
+    CALLER = 5  # the first input; the other inputs and then the outputs follow
 
 
 @dataclass(eq=False)

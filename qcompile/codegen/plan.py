@@ -34,10 +34,11 @@ class Plan:
     load: Routine
     runs: list[Routine]  # by variant
     packed_bytes: int
+    state_bytes: int
 
     @property
     def arena_bytes(self) -> int:
-        return max(routine.arena_bytes for routine in self.runs)
+        return max(routine.arena_bytes for routine in self.runs) + self.state_bytes
 
     @property
     def thread_bytes(self) -> int:
@@ -60,6 +61,7 @@ def make_plan(target: Target, program: Program, kernels: Sequence[Kernel]) -> Pl
         load=_routine(program.load_calls, [], kernels),
         runs=[_routine(v.calls, _read_last(v), kernels) for v in program.variants],
         packed_bytes=place_in_a_row(packed),
+        state_bytes=place_in_a_row(program.states),
     )
     needed = plan.packed_bytes + max(plan.arena_bytes, plan.load.arena_bytes)
     if target.architecture == "armv7" and needed >= 2**31:

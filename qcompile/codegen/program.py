@@ -33,7 +33,7 @@ class Variant:
     inputs: list[Port]
     outputs: list[Port] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    copies: list[tuple[Block, Block]] = field(default_factory=list)  # to outputs no kernel writes
+    copies: list[tuple[Block, Block]] = field(default_factory=list)  # once the checks have passed
     checks: list[tuple[Block, str]] = field(default_factory=list)
 
 
@@ -45,6 +45,8 @@ class Program:
 
     def __init__(self, modules: Sequence[tvm.IRModule], constants: dict[bytes, Block]) -> None:
         self.functions: list[tirx.PrimFunc] = []
+        self.states: dict[Block, Block] = {}  # with the constant that each is reset to
+        self._states: dict[tuple[str, bytes], Block] = {}
         self._constants = constants
         self._kernels: dict[tvm_ffi.StructuralKey, int] = {}
         self._loaded: dict[tuple[int, tuple[Block, ...]], Call] = {}
@@ -58,6 +60,9 @@ class Program:
             param: [Block(_bytes_of(param.ty), Space.CALLER + i)]
             for i, param in enumerate(main.params)
         }
+        recalled = main.params[len(signature.inputs) :]
+        states = [self._state(*pair) for pair in zip(signature.states, recalled)]
+        values |= {param: [block] for param, block in zip(recalled, states)}
 
         def blocks_of(expr: relax.Expr) -> list[Block]:
             if isinstance(expr, relax.Tuple):
@@ -90,7 +95,17 @@ class Program:
                 variant.copies.append((block, Block(block.size, space)))
         conditions = results[len(signature.outputs) :]
         variant.checks = [(blocks_of(c)[0], text) for c, text in zip(conditions, signature.checks)]
+        for state, result in zip(states, conditions[len(signature.checks) :]):
+            if (block := blocks_of(result)[0]) is not state and block.size:
+                variant.copies.append((block, state))
         return variant
+
+    def _state(self, state: graph.State, param: relax.Var) -> Block:
+        """Variants share a state if it has one size in them."""
+        initial = np.full(graph.shape_of(param), state.initial, graph.dtype_of(param)).tobytes()
+        block = self._states.setdefault((state.name, initial), Block(len(initial), Space.STATE))
+        self.states[block] = self._constant(initial)
+        return block
 
     def _call(
         self,

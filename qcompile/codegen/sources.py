@@ -132,13 +132,18 @@ def _level(plan: Plan, steps: list[Step]) -> str:
         plan.packed_bytes,
         _braces(plan.load.arena_bytes, plan.load.thread_bytes),
         _braces(plan.arena_bytes, plan.thread_bytes),
+        plan.arena_bytes - plan.state_bytes,
+        _copies((initial, state) for state, initial in plan.program.states.items()),
     )
 
 
 def _variant(variant: Variant, routine: str) -> str:
-    copies = [_braces(_place(source), _place(to), to.size) for source, to in variant.copies]
     checks = [_braces(_place(flag), _string(message)) for flag, message in variant.checks]
-    return _braces(routine, _counted("qc_copy", copies), _counted("qc_check", checks))
+    return _braces(routine, _copies(variant.copies), _counted("qc_check", checks))
+
+
+def _copies(pairs: Iterable[tuple[Block, Block]]) -> str:
+    return _counted("qc_copy", [_braces(_place(data), _place(to), to.size) for data, to in pairs])
 
 
 def _step(step: Step) -> str:

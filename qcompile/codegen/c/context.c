@@ -58,9 +58,15 @@ static qc_memory memory_of(const qc_session *session, qc_region arena, qc_arena_
       .spaces = {[QC_CONSTANTS] = (char *)qc_model.constants,
                  [QC_PACKED] = session->weights->packed.data,
                  [QC_ARENA] = arena.data,
-                 [QC_THREAD] = arena.data + size.shared},
+                 [QC_THREAD] = arena.data + size.shared,
+                 [QC_STATE] = session->arena.data + session->level->state_offset},
       .thread_bytes = size.per_thread,
   };
+}
+
+static void copy_all(int count, const qc_copy *copies, const qc_memory *memory) {
+  for (int i = 0; i < count; i++)
+    memcpy(qc_address(memory, copies[i].to), qc_address(memory, copies[i].from), copies[i].bytes);
 }
 
 static qcompile_status no_memory(qcompile_error *error) {
@@ -172,6 +178,7 @@ static qcompile_status create(const qc_plan *level, qc_weights *weights, int thr
   bool allocated = session->pool && map_arena(&session->arena, level->run_memory, threads);
   qcompile_status status = allocated ? start_workers(session, error) : no_memory(error);
   if (!status && !weights) status = pack_weights(session, error);
+  if (!status) qc_clear_state(session);
   if (status)
     qc_close(session);
   else
@@ -216,8 +223,14 @@ const char *qc_level_name(const qc_session *session) {
   return session ? session->level->name : NULL;
 }
 
-/* No op keeps anything between calls, so there is nothing to clear. */
-void qc_clear_state(qc_session *session) { (void)session; }
+void qc_clear_state(qc_session *session) {
+  if (!session) return;
+  const qc_plan *level = session->level;
+  qc_memory memory = memory_of(session, session->arena, level->run_memory);
+  pthread_mutex_lock(&session->turn);
+  copy_all(level->reset_count, level->resets, &memory);
+  pthread_mutex_unlock(&session->turn);
+}
 
 /* A call */
 
@@ -226,10 +239,8 @@ static qcompile_status finish(const qc_variant *variant, const qc_memory *memory
   for (int i = 0; i < variant->check_count; i++)
     if (!*qc_address(memory, variant->checks[i].passed))
       return qc_fail(error, QCOMPILE_BAD_VALUE, "%s", variant->checks[i].message);
-  for (int i = 0; i < variant->copy_count; i++) {
-    const qc_copy *copy = &variant->copies[i];
-    memcpy(qc_address(memory, copy->to), qc_address(memory, copy->from), copy->bytes);
-  }
+  /* Only these write the state, so a call that fails leaves it alone. */
+  copy_all(variant->copy_count, variant->copies, memory);
   return QCOMPILE_OK;
 }
 

@@ -12,7 +12,7 @@ enum { QC_CACHE_LINE = 64, QC_MOST_THREADS = 1024 };
 /* The model, as the compiler planned it. */
 
 /* What an offset counts from. The call's inputs and outputs are QC_CALLER and the spaces after. */
-enum qc_space { QC_CONSTANTS, QC_PACKED, QC_ARENA, QC_THREAD, QC_CALLER };
+enum qc_space { QC_CONSTANTS, QC_PACKED, QC_ARENA, QC_THREAD, QC_STATE, QC_CALLER };
 
 typedef struct {
   uint64_t offset : 44, space : 20;
@@ -60,6 +60,9 @@ typedef struct {
   const qc_variant *variants;
   size_t packed_bytes;
   qc_arena_size load_memory, run_memory;
+  size_t state_offset; /* in a context's arena */
+  int32_t reset_count;
+  const qc_copy *resets;
 } qc_plan;
 
 typedef struct {
