@@ -21,7 +21,7 @@ from qcompile.passes.rewrite import Refusal
 from qcompile.report import Remark, Report, multiply_adds
 from qcompile.targets import Target, find_target
 
-ROUNDINGS = ("fp32",)
+ROUNDINGS = ("fp32", "tflite")
 
 # Work that is balanced for four threads is balanced for one and two as well.
 DEFAULT_THREADS = 4
@@ -58,6 +58,7 @@ def compile(
         {key: _as_variants(value) for key, value in (shapes or {}).items()},
         _as_names(inputs),
         _as_names(outputs),
+        rounding=rounding,
     )
 
     refusals: list[Refusal] = []
@@ -68,7 +69,7 @@ def compile(
         for level in profile.levels
         for graph in graphs
     ]
-    recorded = vars(options) | {"threads": threads, "rounding": rounding}
+    recorded = vars(options) | {"threads": threads}
     sizes = write_library(variants, profile, library, name=name, options=recorded)
 
     return Report(

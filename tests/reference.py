@@ -5,6 +5,7 @@ float64 and rounded once.
 """
 
 import math
+import operator
 from functools import partial, reduce
 
 import numpy as np
@@ -86,6 +87,27 @@ def _centered(codes, zero):
 def _dequantize(codes, scale, zero):
     wide = np.int64 if codes.dtype == np.int64 else np.int32
     return _centered(codes, zero).astype(wide).astype(np.float32) * scale
+
+
+def _fraction_product(a, b):
+    return _int32(a.astype(np.int64) * b + 2**30 >> 31)
+
+
+def _rounding_shift(x, count):
+    return _int32(_away(x / 2.0 ** (count & 31)))
+
+
+def _requantize_fixed(sums, multiplier, shift, zero, *nudges):
+    nudge = np.where(sums < 0, nudges[-1], nudges[0])
+    return _to_codes(((sums.astype(np.int64) * multiplier >> 30) + nudge) >> shift, zero)
+
+
+def _combine(a, b, operation, left, right):
+    def term(codes, zero, lift, multiplier, shift):
+        lifted = (codes.astype(np.int64) - zero) << lift
+        return _rounding_shift(_fraction_product(lifted, multiplier), shift)
+
+    return getattr(operator, operation)(term(a, *left), term(b, *right))
 
 
 def _taps(x, size, strides, padding, dilation, outside):
@@ -213,6 +235,8 @@ OPS = {
     **{f"relax.{name}": getattr(np, name) for name in _SAME_IN_NUMPY},
     "relax.divide": _divide,
     "relax.right_shift": lambda x, count: x >> (count & (8 * x.itemsize - 1)),
+    "relax.left_shift": lambda x, count: x << (count & (8 * x.itemsize - 1)),
+    "relax.bitwise_and": np.bitwise_and,
     "relax.maximum": _maximum,
     "relax.minimum": _minimum,
     "relax.sign": lambda x: np.where(x == 0, x, np.sign(x)),
@@ -249,5 +273,11 @@ OPS = {
     "qcompile.widen_half": lambda bits: bits.view(np.float16).astype(np.float32),
     "qcompile.dequantize": _dequantize,
     "qcompile.requantize": lambda sums, scale, zero: _to_codes(np.float32(sums) * scale, zero),
+    "qcompile.fraction_product": _fraction_product,
+    "qcompile.rounding_shift": _rounding_shift,
+    "qcompile.leading_zeros": lambda x: _int32(32 - np.frexp(x.astype(np.uint32) * 1.0)[1]),
+    "qcompile.requantize_fixed": _requantize_fixed,
+    "qcompile.requantize_float64": lambda sums, scale, zero: _to_codes(_away(sums * scale), zero),
+    "qcompile.combine": _combine,
     "qcompile.lookup": lambda codes, table: table[codes.astype(np.uint8)],
 }

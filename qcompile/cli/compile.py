@@ -52,9 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     model.add_argument(
         "--rounding",
-        choices=["fp32"],
+        choices=["fp32", "tflite"],
         default="fp32",
-        help="how to requantize (default: fp32, as ONNX Runtime does)",
+        help="fp32 (default) as in ONNX Runtime and XNNPACK, or as LiteRT's reference kernels do",
     )
 
 

@@ -33,6 +33,8 @@ def read_model(
         raise CompileError(f"{file} is a Git LFS pointer; fetch the model with `git lfs pull`")
     if flatbuffer := tflite.parse(content, file):
         return [tflite.convert(flatbuffer, options, shapes) for shapes in options.variants()]
+    if options.rounding == "tflite":
+        raise CompileError(f"--rounding tflite is only for TFLite models, and {file} is not one")
     graph = onnx.parse(content, file)
     if graph is None:
         raise CompileError(f"{file} is not an ONNX or TFLite model, or is damaged or cut short")

@@ -23,6 +23,7 @@ class ModelOptions:
     shapes: Mapping[str, Sequence[Shape]] = field(default_factory=dict)
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
+    rounding: str = "fp32"
 
     def variants(self) -> list[dict[str, Shape]]:
         """The shapes given for each variant."""

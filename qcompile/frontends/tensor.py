@@ -19,6 +19,10 @@ RUN_TIME_TYPES = ("float32", "bool", *_INTEGERS)
 
 # IEEE 754 fixes the results of these, so NumPy's are a kernel's.
 _EXACT_ON_FLOATS = ("add", "subtract", "multiply", "divide", "sqrt")
+_EXACT_ON_INTEGERS = (
+    *("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum"),
+    *("left_shift", "right_shift", "bitwise_and", "equal", "less", "greater"),
+)
 
 
 def check_run_time_type(dtype: str) -> None:
@@ -30,7 +34,7 @@ class Tensor:
     """A variable of `builder`, or a constant.
 
     A constant may have any of NumPy's types until an op reads it. Moving its elements, and plain
-    float arithmetic on it, give constants. So does any op whose result is empty.
+    arithmetic on it, give constants. So does any op whose result is empty.
     """
 
     __array_ufunc__ = None  # so that `array * tensor` comes here
@@ -95,9 +99,10 @@ class Tensor:
         _check_broadcast(operands)
         values = [operand.value for operand in operands]
         known = all(value is not None for value in values)
-        if known and self.dtype == "float32" and name in _EXACT_ON_FLOATS:
+        exact = _EXACT_ON_FLOATS if self.dtype == "float32" else ()
+        if known and name in (_EXACT_ON_INTEGERS if self.dtype in _INTEGERS else exact):
             with np.errstate(all="ignore"):
-                return self.constant(getattr(np, name)(*values))
+                return Tensor(self.builder, np.asarray(getattr(np, name)(*values)))
         return self.call(getattr(relax.op, name), *operands[1:])
 
     def __add__(self, other: Operand) -> Tensor:
@@ -115,6 +120,15 @@ class Tensor:
     def __rtruediv__(self, other: ArrayLike) -> Tensor:
         return self.constant(other) / self
 
+    def __lshift__(self, other: Operand) -> Tensor:
+        return self.apply("left_shift", other)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return self.apply("right_shift", other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self.apply("bitwise_and", other)
+
     def __neg__(self) -> Tensor:
         return self.apply("negative")
 
@@ -129,7 +143,10 @@ class Tensor:
         choices = [if_true, if_true._operand(if_false)]
         _check_alike(choices)
         _check_broadcast([self, *choices])
-        return self.expect("bool").call(relax.op.where, *choices)
+        values = [t.value for t in (self.expect("bool"), *choices) if t.value is not None]
+        if len(values) == 3:
+            return if_true.constant(np.where(values[0], values[1], values[2]))
+        return self.call(relax.op.where, *choices)
 
     def astype(self, dtype: str) -> Tensor:
         if dtype == self.dtype:

@@ -3,7 +3,12 @@
 `DEFINITIONS` lists them all, each with its plain tensor expression.
 """
 
-from qcompile.ops import arithmetic, movement, reduction  # noqa: F401 (they fill DEFINITIONS)
+from qcompile.ops import (  # noqa: F401 (they fill DEFINITIONS)
+    arithmetic,
+    fixed_point,
+    movement,
+    reduction,
+)
 from qcompile.ops.convolution import CONV2D, FLOAT_CONV2D, conv2d
 from qcompile.ops.matrix import FLOAT_MATMUL, MATMUL, matmul
 from qcompile.ops.pooling import MAX_POOL, SUM_POOL, sum_pool

@@ -49,9 +49,9 @@ def _divide(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return a / b if _is_float(a) else _integer_division(tirx.truncdiv, a, b)
 
 
-def _right_shift(x: ir.Expr, count: ir.Expr) -> ir.Expr:
-    """The count wraps around at the type's width."""
-    return x >> (count & _like(count, x.ty.dtype.bits - 1))
+def _shift_count(count: ir.Expr) -> ir.Expr:
+    """It wraps around at the type's width."""
+    return count & _like(count, count.ty.dtype.bits - 1)
 
 
 def _negative(x: ir.Expr) -> ir.Expr:
@@ -110,7 +110,9 @@ _ELEMENTS: dict[str, Callable[..., ir.Expr]] = {
     "subtract": partial(_as_written, operator.sub),
     "multiply": _multiply,
     "divide": _divide,
-    "right_shift": _right_shift,
+    "left_shift": lambda x, count: x << _shift_count(count),
+    "right_shift": lambda x, count: x >> _shift_count(count),
+    "bitwise_and": operator.and_,
     "maximum": rounding.larger,
     "minimum": rounding.smaller,
     "negative": _negative,

@@ -97,10 +97,13 @@ def quantize(x: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
 
 def quantize_away(steps: ir.Expr, zero: ir.Expr) -> ir.Expr:
     """Rounds ties away from zero, adds `zero` and saturates. NaN gives the lowest code."""
+    dtype = scalar_type(steps)
     # Just under a half, since adding a whole one would carry the float below a tie over it.
-    half = float(np.nextafter(np.float32(0.5), np.float32(0)))
-    bounded = smaller(f32(2**17), larger(f32(-(2**17)), steps))
-    nudged = let(bounded, lambda x: x + tirx.Select(x < f32(0), f32(-half), f32(half)))
+    half = float(np.nextafter(np.array(0.5, dtype), np.array(0, dtype)))
+    up, down, high, low, origin = (
+        tirx.const(value, dtype) for value in (half, -half, 2.0**17, -(2.0**17), 0.0)
+    )
+    nudged = let(smaller(high, larger(low, steps)), lambda x: x + tirx.Select(x < origin, down, up))
     return saturate(nudged.astype("int32") + zero.astype("int32"), scalar_type(zero))
 
 

@@ -41,11 +41,16 @@ def max_pool(x: Tensor, window: Window) -> Tensor:
 def average_pool(x: Tensor, window: Window, counted: tuple[int, ...] = (0, 0, 0, 0)) -> Tensor:
     """Of the window's padding, the `counted` cells next to the image count as zeros."""
     sums = x.expect("float32").call(ops.sum_pool, x.constant(0), **vars(window))
+    return sums / cell_counts(window, (x.shape[1], x.shape[2]), counted)
 
-    def cells(axis: int) -> np.ndarray:
-        starts = np.arange(sums.shape[1 + axis]) * window.strides[axis] - window.padding[axis]
+
+def cell_counts(window: Window, image: Pair, counted: tuple[int, ...] = (0, 0, 0, 0)) -> np.ndarray:
+    """What `average_pool` divides by, shaped to broadcast against its result."""
+
+    def cells(axis: int, outputs: int) -> np.ndarray:
+        starts = np.arange(outputs) * window.strides[axis] - window.padding[axis]
         at = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
-        return ((at >= -counted[axis]) & (at < x.shape[1 + axis] + counted[axis + 2])).sum(1)
+        return ((at >= -counted[axis]) & (at < image[axis] + counted[axis + 2])).sum(1)
 
-    counts = np.outer(cells(0), cells(1))
-    return sums / (counts[0, 0] if np.ptp(counts) == 0 else counts[None, :, :, None])
+    counts = np.outer(*map(cells, (0, 1), window.output_size(*image)))
+    return counts[0, 0] if np.ptp(counts) == 0 else counts[None, :, :, None]

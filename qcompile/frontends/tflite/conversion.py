@@ -9,6 +9,7 @@ from qcompile.frontends.options import DeclaredShape, ModelOptions, check_names,
 from qcompile.frontends.tensor import Tensor, check_run_time_type
 from qcompile.frontends.tflite.converters import CONVERTERS
 from qcompile.frontends.tflite.node import Node
+from qcompile.frontends.tflite.reference import REFERENCE_CONVERTERS
 from qcompile.frontends.tflite.source import Declaration, Operator, SourceGraph
 from qcompile.graph import GraphBuilder, Port, Shape
 
@@ -30,7 +31,9 @@ def convert(graph: SourceGraph, options: ModelOptions, shapes: Mapping[str, Shap
     shapeable = {name: tensor for name, tensor in as_inputs.items() if tensor in inputs}
     given = zip(_named("--shape", list(shapes), shapeable, "input"), shapes.values())
 
-    conversion = _Conversion(_input_shapes(graph, inputs, dict(given)))
+    conversion = _Conversion(
+        _input_shapes(graph, inputs, dict(given)), options.rounding == "tflite"
+    )
     for operator in operators:
         conversion.add(operator)
     results = {tensor.name: conversion.read(_check_port("output", tensor)) for tensor in outputs}
@@ -124,8 +127,8 @@ def _port(graph: SourceGraph, tensor: Declaration) -> Port:
 class _Conversion:
     """A graph that grows operator by operator, from inputs of the given shapes."""
 
-    def __init__(self, inputs: Mapping[Declaration, Shape]) -> None:
-        self.builder = GraphBuilder()
+    def __init__(self, inputs: Mapping[Declaration, Shape], exact: bool) -> None:
+        self.builder, self._exact = GraphBuilder(), exact
         self._tensors = {
             tensor: Tensor(self.builder, self.builder.input(tensor.name, shape, tensor.dtype))
             for tensor, shape in inputs.items()
@@ -150,7 +153,10 @@ class _Conversion:
     def _convert(self, operator: Operator) -> None:
         self.builder.name = operator.outputs[0].name
         inputs = [None if not t or t.is_variable else self.read(t) for t in operator.inputs]
-        results = CONVERTERS[operator.op](Node(operator, inputs))
+        node, converter = Node(operator, inputs, self._exact), CONVERTERS[operator.op]
+        if self._exact and operator.op in REFERENCE_CONVERTERS and node.declared().quantized:
+            converter = REFERENCE_CONVERTERS[operator.op]
+        results = converter(node)
         produced = iter([results] if isinstance(results, Tensor) else results)
         for output in operator.outputs:
             self.builder.name = output.name

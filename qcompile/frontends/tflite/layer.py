@@ -11,9 +11,8 @@ from qcompile.errors import CompileError
 from qcompile.frontends.layers import convolution
 from qcompile.frontends.layers.quantization import scale_sums
 from qcompile.frontends.tensor import Tensor, concat
+from qcompile.frontends.tflite.fixed import INT32_MAX
 from qcompile.ops.window import Window
-
-INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -55,12 +54,12 @@ class Layer:
 
         A 16-bit operand takes two products, of its high bytes and of its low ones.
         """
-        xs, ws = _bytes(self.x, self.x.constant(x_zero)), _bytes(self.w, self.zero)
+        xs, ws = digits(self.x, self.x.constant(x_zero)), digits(self.w, self.zero)
         if len(xs) == len(ws) == 1:
             return self._biased(self._products(*xs[0], *ws[0]))
-        if any(255 * replace(self, w=w, zero=zero)._gain() > INT32_MAX for w, zero in ws):
+        if any(np.abs(self._reach(-255, 255, *w)).max() > INT32_MAX for w in ws):
             raise CompileError("it sums so many products of 16-bit codes that they could overflow")
-        dtype = "int32" if self.largest_sum(x_zero) <= INT32_MAX else "int64"
+        dtype = "int32" if np.abs(self.bounds(x_zero)).max() <= INT32_MAX else "int64"
         terms = [
             (self._products(*x, *w).astype(dtype), 256 ** (i + j))
             for i, x in enumerate(xs)
@@ -68,23 +67,30 @@ class Layer:
         ]
         return self._biased(sum((term * place for term, place in terms[1:]), terms[0][0]))
 
-    def largest_sum(self, x_zero: int) -> int:
-        """A bound on the size of `sums`."""
-        limits, bias = np.iinfo(self.x.dtype), 0
-        if self.bias is not None:
-            known = self.bias.value
-            extremes = np.iinfo(self.bias.dtype) if known is None else None
-            bias = -extremes.min if extremes else int(np.abs(np.float64(known)).max())
-        return max(limits.max - x_zero, x_zero - limits.min) * self._gain() + bias
+    def bounds(self, x_zero: int) -> np.ndarray:
+        """The lowest and the highest that `sums` can be in each channel, as float64."""
+        limits = np.iinfo(self.x.dtype)
+        reach = self._reach(limits.min - x_zero, limits.max - x_zero, self.w, self.zero)
+        if self.bias is None:
+            return reach
+        if self.bias.value is None:
+            return reach + np.array([[-1.0], [1.0]]) * np.iinfo(self.bias.dtype).max
+        return reach + self.bias.value.reshape(-1)
 
-    def _gain(self) -> int:
-        """A bound on any channel's sum of the sizes of its weights."""
+    def _reach(self, least: int, most: int, w: Tensor, zero: Tensor) -> np.ndarray:
+        """`bounds` without a bias, for inputs within that range."""
         summed = (1, 2, 3) if self.window else (-2,)
-        zero = self.zero.along(0, 4) if self.window else self.zero
-        if self.w.value is None:
-            span = 2 ** np.iinfo(self.w.dtype).bits - 1
-            return span * math.prod(self.w.shape[axis] for axis in summed)
-        return int(np.abs(self.w.value.astype(np.int32) - zero.value).sum(summed, np.int64).max())
+        if w.value is None:
+            span = 2 ** np.iinfo(w.dtype).bits - 1
+            size = max(-least, most) * span * math.prod(w.shape[axis] for axis in summed)
+            return np.array([[-size], [size]], np.float64)
+        centered = w.value.astype(np.int32) - (zero.along(0, 4) if self.window else zero).value
+        positive, negative = (
+            part.sum(summed, np.float64) for part in (centered.clip(0), centered.clip(max=0))
+        )
+        ends = positive * least + negative * most, positive * most + negative * least
+        low, high = (end.reshape(-1, end.shape[-1]) for end in ends)
+        return np.stack([low.min(0), high.max(0)])
 
     @property
     def _groups(self) -> int:
@@ -103,16 +109,12 @@ class Layer:
         return convolution.add_bias(y, self.bias.reshape(-1).astype(y.dtype))
 
 
-def _bytes(codes: Tensor, zero: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The digits of the codes and of their zero point in base 256, the lowest first."""
+def digits(codes: Tensor, zero: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The bytes of the codes and of their zero point, the lowest first."""
     if codes.dtype != "int16":
         return [(codes, zero)]
-
-    def high(x: Tensor) -> Tensor:
-        shifted = x.apply("right_shift", 8) if x.value is None else x.constant(x.value >> 8)
-        return shifted.astype("int8")
-
-    return [(codes.astype("uint8"), zero.astype("uint8")), (high(codes), high(zero))]
+    low = codes.astype("uint8"), zero.astype("uint8")
+    return [low, ((codes >> 8).astype("int8"), (zero >> 8).astype("int8"))]
 
 
 def _symmetric(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:

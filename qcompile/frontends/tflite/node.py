@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,11 @@ class Encoding:
     @property
     def limits(self) -> tuple[int, int]:
         return int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Of a code minus the zero point."""
+        return self.limits[0] - self.zero, self.limits[1] - self.zero
 
     def codes_within(self, activation: str) -> tuple[int, int]:
         """The lowest and the highest code that an activation lets through."""
@@ -82,11 +88,13 @@ def parameters(tensor: Declaration, like: Tensor) -> tuple[Tensor, Tensor]:
 class Node:
     """`inputs` hold what the file's tensors hold: codes, where those are quantized.
 
-    An omitted input and a variable are None.
+    An omitted input and a variable are None. `exact` asks for the bits of LiteRT's reference
+    kernels.
     """
 
     operator: Operator
     inputs: Sequence[Tensor | None]
+    exact: bool
 
     @property
     def op(self) -> str:
@@ -166,11 +174,17 @@ class Node:
 Converter = Callable[[Node], Tensor | Iterable[Tensor]]
 
 CONVERTERS: dict[str, Converter] = {}
+# These take over where the node is exact and its first input is quantized.
+REFERENCE_CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*ops: str) -> Callable[[Converter], Converter]:
+def _registering(table: dict[str, Converter], *ops: str) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(ops, converter))
+        table.update(dict.fromkeys(ops, converter))
         return converter
 
     return register
+
+
+converts = partial(_registering, CONVERTERS)
+reproduces = partial(_registering, REFERENCE_CONVERTERS)

@@ -29,6 +29,7 @@ _OPTION_TABLES = _names(tflite.BuiltinOptions)
 _ENUMERATED_OPTIONS = {
     "fused_activation_function": _names(tflite.ActivationFunctionType),
     "padding": _names(tflite.Padding),
+    "quantized_bias_type": _TYPES,
     "mode": _names(tflite.MirrorPadMode),
 }
 _READABLE = re.compile(r"bool|float(16|32|64)|u?int(8|16|32|64)")

@@ -8,27 +8,22 @@ import numpy as np
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tflite.node import Node, converts
 
-_ARITHMETIC = {"ADD": "add", "SUB": "subtract", "MUL": "multiply", "DIV": "divide"}
-_PREDICATES = (
-    *("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"),
-    *("LOGICAL_AND", "LOGICAL_OR"),
-)
+_ARITHMETIC = {"ADD": "add", "SUB": "subtract", "MUL": "multiply"}
+COMPARISONS = "EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"
 
 
-def _apply(name: str, a: Tensor, b: Tensor) -> Tensor:
-    """Integer constants give a constant, since models compute shapes with these ops."""
-    if a.value is None or b.value is None or a.dtype != b.dtype or "int" not in a.dtype:
-        return a.apply(name, b)
-    if name == "divide":
-        divisor = np.where(b.value == 0, 1, b.value)
-        return a.constant((a.value - np.fmod(a.value, divisor)) // divisor)
-    value = np.asarray(getattr(np, name)(a.value, b.value))
-    return a.constant(value, value.dtype)
+@converts("DIV")
+def _divide(node: Node) -> Tensor:
+    a, b = node.real(0), node.real(1)
+    if a.value is None or b.value is None or "int" not in a.dtype:
+        return node.stored(a / b)
+    divisor = np.where(b.value == 0, 1, b.value)  # constants fold, since they may be a shape
+    return node.stored(a.constant((a.value - np.fmod(a.value, divisor)) // divisor))
 
 
 @converts(*_ARITHMETIC)
 def _arithmetic(node: Node) -> Tensor:
-    return node.stored(_apply(_ARITHMETIC[node.op], node.real(0), node.real(1)))
+    return node.stored(node.real(0).apply(_ARITHMETIC[node.op], node.real(1)))
 
 
 @converts("ADD_N")
@@ -54,12 +49,12 @@ def _power(node: Node) -> Tensor:
 @converts("MAXIMUM", "MINIMUM")
 def _extreme(node: Node) -> Tensor:
     """LiteRT compares the codes, whatever their scales."""
-    return _apply(node.op.lower(), node.input(0), node.input(1))
+    return node.input(0).apply(node.op.lower(), node.input(1))
 
 
-@converts(*_PREDICATES)
+@converts(*COMPARISONS, "LOGICAL_AND", "LOGICAL_OR")
 def _predicate(node: Node) -> Tensor:
-    return _apply(node.op.lower(), node.real(0), node.real(1))
+    return node.real(0).apply(node.op.lower(), node.real(1))
 
 
 @converts("FLOOR_DIV", "FLOOR_MOD")
@@ -74,9 +69,7 @@ def _floor_division(node: Node) -> Tensor:
         rest = a - toward_zero * b
         too_high = (b < 0).select(rest > 0, rest < 0)
         quotient = toward_zero - too_high.astype(a.dtype)
-    if node.op == "FLOOR_DIV":
-        return quotient
-    return _apply("subtract", a, _apply("multiply", quotient, b))
+    return quotient if node.op == "FLOOR_DIV" else a - quotient * b
 
 
 @converts("SELECT", "SELECT_V2")

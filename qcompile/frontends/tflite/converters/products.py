@@ -8,9 +8,12 @@ from qcompile import ops
 from qcompile.errors import CompileError
 from qcompile.frontends.layers.convolution import Transposed
 from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite import fixed
 from qcompile.frontends.tflite.converters.images import extent_of, window_of
 from qcompile.frontends.tflite.layer import Layer
-from qcompile.frontends.tflite.node import Node, converts, parameters
+from qcompile.frontends.tflite.node import Encoding, Node, converts, parameters
+from qcompile.graph import constant
+from qcompile.ops import fixed_point
 
 
 def _layer(node: Node, x: Tensor, channel_axis: int, bias: int = 2) -> Layer:
@@ -33,9 +36,27 @@ def _result(node: Node, layer: Layer, asymmetric: bool, x_index: int = 0) -> Ten
     sums = layer.sums(x.zero)
     if node.output.dtype == sums.dtype:
         return sums
+    if node.exact:
+        return node.activated(_requantized_as_in_litert(node, layer, sums, x))
     y = node.output_encoding
     multiplier, zero = layer.scale * x.scale / y.scale, sums.constant(y.zero, y.dtype)
     return node.activated(sums.call(ops.requantize, multiplier, zero))
+
+
+def _requantized_as_in_litert(node: Node, layer: Layer, sums: Tensor, x: Encoding) -> Tensor:
+    y, scales = node.output_encoding, np.asarray(layer.scale.value)
+    in_float32 = node.op == "BATCH_MATMUL" or (x.dtype == "uint8" and node.op != "FULLY_CONNECTED")
+    product = scales * (x.scale if in_float32 else np.float64(x.scale))
+    real = product / np.float64(y.scale)
+    if node.op == "FULLY_CONNECTED":
+        zero = sums.constant(y.zero, y.dtype)
+        return sums.call(fixed_point.requantize_float64, constant(real), zero)
+    multiplier = fixed.Multiplier.of(real)
+    sums_in_int32 = node.option("quantized_bias_type", None) == "INT32"
+    if x.dtype == "int16" and not sums_in_int32:
+        return fixed.to_codes(fixed.scale_wide(sums, multiplier), y)
+    lowest, _ = y.codes_within(node.activation)
+    return fixed.requantize(sums.astype("int32"), layer.bounds(x.zero), multiplier, y, lowest)
 
 
 @converts("CONV_2D")

@@ -4,12 +4,16 @@ import numpy as np
 
 from qcompile import ops
 from qcompile.frontends.tensor import Tensor
-from qcompile.frontends.tflite.node import Node, converts
+from qcompile.frontends.tflite.node import Node, converts, parameters
 
 
 @converts("QUANTIZE")
 def _quantize(node: Node) -> Tensor:
-    return node.stored(node.real().expect("float32"))
+    x = node.real().expect("float32")
+    if not node.exact:
+        return node.stored(x)
+    scale, zero = parameters(node.output, x)
+    return (x / scale).call(ops.quantize_away, zero)
 
 
 @converts("DEQUANTIZE")

@@ -1,0 +1,180 @@
+"""Functions of one tensor."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from qcompile.frontends.layers.activations import clip
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite import fixed
+from qcompile.frontends.tflite.fixed import Multiplier
+from qcompile.frontends.tflite.node import ACTIVATION_RANGES, Encoding, Node, reproduces
+from qcompile.frontends.tflite.reference import tables
+
+# LiteRT's 16-bit table holds 65536 * logistic(i / 24), rounded, but these entries are one higher.
+_RAISED_ENTRIES = [
+    *(4, 8, 12, 14, 15, 16, 17, 19, 20, 21, 22, 25, 27, 28, 29, 30, 31, 33, 34, 35, 37, 39, 40),
+    *(41, 43, 44, 45, 46, 49, 50, 54, 62, 63, 64, 66, 82, 86, 93, 100, 103, 112, 116, 135, 255),
+]
+
+
+def _libm(function: Callable[..., np.ndarray], x: np.ndarray) -> np.ndarray:
+    """Correctly rounded, as the C library's are, and unlike NumPy's float32 functions."""
+    return np.asarray(function(np.asarray(x, np.float64)), np.float32)
+
+
+def _gelu(x: np.ndarray, node: Node) -> np.ndarray:
+    if node.option("approximate"):
+        inner = (x + 0.044715 * x * x * x) * math.sqrt(2 / math.pi)
+        return 0.5 * x * (1 + _libm(np.tanh, inner))
+    return 0.5 * x * _libm(np.vectorize(math.erfc), x * -math.sqrt(0.5))
+
+
+def _end_of_range(node: Node, end: int) -> np.float32:
+    y = node.output_encoding
+    return y.scale * (y.limits[end] - y.zero)
+
+
+_REAL_FUNCTIONS: dict[str, Callable[[np.ndarray, Node], np.ndarray]] = {
+    "ELU": lambda x, _: np.where(x < 0, _libm(np.expm1, x), x),
+    "EXP": lambda x, _: _libm(np.exp, x),
+    "GELU": _gelu,
+    "LOG": lambda x, node: np.where(x > 0, _libm(np.log, x), _end_of_range(node, 0)),
+    "LOGISTIC": lambda x, _: 1 / (1 + _libm(np.exp, -x)),
+    "RSQRT": lambda x, node: np.where(x > 0, 1 / np.sqrt(x), _end_of_range(node, 1)),
+    "TANH": lambda x, _: _libm(np.tanh, x),
+}
+
+
+@reproduces(*_REAL_FUNCTIONS)
+def _tabulated(node: Node) -> Tensor:
+    codes, x, y = node.input(), node.encoding(), node.output_encoding
+    if node.op == "RSQRT" and x.dtype != "int16":
+        return tables.look_up(codes, partial(_inverse_sqrt, x, y))
+    if node.op in ("LOGISTIC", "TANH") and x.dtype == "int16":
+        return _sigmoidal(codes, x.scale, node.op == "TANH")
+    return tables.apply_real(codes, lambda real: _REAL_FUNCTIONS[node.op](real, node), x, y)
+
+
+def _inverse_sqrt(x: Encoding, y: Encoding, codes: Tensor) -> Tensor:
+    """LiteRT fails on a negative input. Here that gives the highest code, as zero does."""
+    value = fixed.centered(codes, x.zero)
+    root, count = fixed.inverse_sqrt(value)
+    fraction, exponent = Multiplier.of(1 / np.float64(np.sqrt(x.scale) * y.scale))
+    lifted = fixed.times(value.constant(1) << -count + 20, root)
+    steps = fixed.scale(lifted, Multiplier(fraction, np.asarray(exponent - 20)))
+    return (value > 0).select(fixed.to_codes(steps, y), y.limits[1])
+
+
+def _sigmoidal(codes: Tensor, scale: np.float32, is_tanh: bool) -> Tensor:
+    """The 16-bit logistic function, or tanh(x) = 2 * logistic(2 * x) - 1, from one table."""
+    power = math.log2(scale) + 12
+    if round(power) in ((0, 1) if is_tanh else (0,)) and abs(power - round(power)) < 1e-3:
+        multiplier, shift = 3 << round(power), 0
+    else:
+        real = float(scale) * 4096 * 3
+        shift = next((n for n in range(31) if real * 2**n > 32767 / 2), 31)
+        multiplier = int(real * 2**shift)
+    x = codes.astype("int32") * multiplier + (1 << shift >> 1) >> shift
+
+    samples = np.rint(65536 / (1 + np.exp(-np.arange(256) / 24))).astype(np.int32)
+    samples[_RAISED_ENTRIES] += 1
+    words = np.append(np.diff(samples) << 16 | samples[:-1], 0xFFFF if is_tanh else 0xFFFE)
+    bits, size = 8 if is_tanh else 9, x.apply("abs")
+    word = x.constant(words).take(clip(size >> bits, None, 255), 0)
+    value = ((word & 0xFFFF) << bits) + (word >> 16) * (size & 2**bits - 1)
+    if is_tanh:
+        return ((x < 0).select(-value + (2**23 + 127), value - (2**23 - 128)) >> 8).astype("int16")
+    return ((x < 0).select(-value + (2**25 + 511), value + 512) >> 10).astype("int16")
+
+
+def _rescaled(node: Node, value: Tensor, multiplier: np.floating) -> Tensor:
+    y = node.output_encoding
+    if multiplier == 1:
+        return fixed.to_codes(value, y)
+    return fixed.requantize(value, node.encoding().bounds, Multiplier.of(multiplier), y)
+
+
+def _centered(node: Node) -> Tensor:
+    return fixed.centered(node.input(), node.encoding().zero)
+
+
+def _ratio(node: Node) -> np.float32:
+    return node.encoding().scale / node.output_encoding.scale
+
+
+@reproduces("QUANTIZE")
+def _requantize(node: Node) -> Tensor:
+    ratio = np.float64(node.encoding().scale) / node.output_encoding.scale
+    return _rescaled(node, _centered(node), ratio)
+
+
+@reproduces(*(op for op in ACTIVATION_RANGES if op != "NONE"))
+def _relu(node: Node) -> Tensor:
+    return node.activated(_rescaled(node, _centered(node), _ratio(node)), node.op)
+
+
+@reproduces("ABS")
+def _abs(node: Node) -> Tensor:
+    low, high = node.encoding().bounds
+    size, multiplier = _centered(node).apply("abs"), Multiplier.of(_ratio(node))
+    return fixed.requantize(size, (0, max(-low, high)), multiplier, node.output_encoding)
+
+
+@reproduces("SQRT")
+def _sqrt(node: Node) -> Tensor:
+    """It truncates."""
+    y = node.output_encoding
+    return fixed.to_codes((node.real().apply("sqrt") / y.scale).astype("int32"), y)
+
+
+def _per_code(node: Node, steps: Callable[[Tensor], Tensor]) -> Tensor:
+    """The output whose distance from its zero point is `steps` of the input's."""
+
+    def function(codes: Tensor) -> Tensor:
+        value = fixed.centered(codes, node.encoding().zero)
+        return fixed.to_codes(steps(value), node.output_encoding)
+
+    codes = node.input()
+    return function(codes) if codes.dtype == "int16" else tables.look_up(codes, function)
+
+
+@reproduces("LEAKY_RELU")
+def _leaky_relu(node: Node) -> Tensor:
+    slope = node.encoding().scale * np.float32(node.option("alpha")) / node.output_encoding.scale
+
+    def steps(value: Tensor) -> Tensor:
+        below = fixed.scale(value, Multiplier.of(abs(slope)))
+        above = fixed.scale(value, Multiplier.of(_ratio(node)))
+        return (value < 0).select(-below if slope < 0 else below, above)
+
+    return _per_code(node, steps)
+
+
+@reproduces("HARD_SWISH")
+def _hard_swish(node: Node) -> Tensor:
+    """In 16-bit fractions."""
+    fine_scale = node.encoding().scale / 128
+    node.input().expect("int8", "uint8")
+    output = Multiplier.of(fine_scale / node.output_encoding.scale)
+    gate = Multiplier.of(fine_scale / np.float32(3 / 32768))
+
+    def times(value: Tensor, by: Multiplier) -> Tensor:
+        return value * by.short_fraction + 2**14 >> 15
+
+    def doubled(value: Tensor, count: int) -> Tensor:
+        return clip(value << min(count, 16), -(2**15), 2**15 - 1)
+
+    def steps(value: Tensor) -> Tensor:
+        fine = value << 7
+        if gate.lift:
+            ramp = doubled(times(doubled(fine, int(gate.lift) - 1), gate), 1)
+        else:
+            ramp = fixed.shift_down(times(fine, gate), gate.shift)
+        product = (ramp + 2**15 >> 1) * times(fine, output)
+        truncated = (product < 0).select(-(-product >> 15), product >> 15)
+        return fixed.shift_down(truncated << output.lift, output.shift)
+
+    return _per_code(node, steps)

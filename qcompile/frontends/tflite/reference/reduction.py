@@ -1,0 +1,67 @@
+"""Sums, means, products and the L2 norm."""
+
+import math
+
+import numpy as np
+
+from qcompile import ops
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.activations import clip
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite import fixed
+from qcompile.frontends.tflite.converters.reduction import reduced_axes
+from qcompile.frontends.tflite.converters.shapes import without_axes
+from qcompile.frontends.tflite.fixed import Multiplier
+from qcompile.frontends.tflite.node import Node, reproduces
+
+# A product rounds after each factor, so each is a step in the graph.
+_MOST_FACTORS = 64
+
+
+@reproduces("MEAN", "SUM")
+def _sum(node: Node) -> Tensor:
+    codes, x, y = node.input(), node.encoding(), node.output_encoding
+    axes, keepdims = reduced_axes(node)
+    count = math.prod(codes.shape[axis] for axis in axes)
+    if codes.rank == 4 and axes == [1, 2] and x.dtype != "int16":
+        sums = codes.call(ops.sum_pool, codes.constant(x.zero), size=codes.shape[1:3])
+    else:
+        sums = fixed.centered(codes, x.zero).reduce("sum", axes)
+    multiplier = Multiplier.of(np.float64(x.scale) / y.scale)
+    if node.op == "MEAN":
+        bits = min(count.bit_length() - 1, 31 + int(multiplier.exponent))
+        fraction, exponent = (multiplier.fraction << bits) // count, multiplier.exponent - bits
+        multiplier = Multiplier(np.asarray(fraction), np.asarray(exponent))
+    result = fixed.requantize(sums, np.multiply(x.bounds, count), multiplier, y)
+    return result if keepdims else without_axes(result, axes)
+
+
+@reproduces("REDUCE_PROD")
+def _product(node: Node) -> Tensor:
+    codes, x, y = node.input(), node.encoding(), node.output_encoding
+    axes, keepdims = reduced_axes(node)
+    shape = [codes.shape[axis] for axis in axes]
+    if (count := math.prod(shape)) > _MOST_FACTORS:
+        raise CompileError(f"--rounding tflite takes up to {_MOST_FACTORS} factors, not {count}")
+    multiplier = Multiplier.of(float(x.scale) / float(y.scale) ** (1 / count))
+    product, *factors = (
+        fixed.centered(codes.slice({a: slice(i, i + 1) for a, i in zip(axes, index)}), x.zero)
+        for index in np.ndindex(*shape)
+    )
+    for factor in factors:
+        product = fixed.scale_wide(product.astype("int64") * factor.astype("int64"), multiplier)
+    result = fixed.to_codes(fixed.scale_wide(product, multiplier), y)
+    return result if keepdims else without_axes(result, axes)
+
+
+@reproduces("L2_NORMALIZATION")
+def _l2_normalization(node: Node) -> Tensor:
+    codes, y = node.input().expect("int8", "uint8"), node.output_encoding
+    value = fixed.centered(codes, node.encoding().zero)
+    root, count = fixed.inverse_sqrt((value * value).reduce("sum", [-1]))
+    if y.dtype == "uint8":
+        steps = fixed.shift_down(fixed.times(value << 7, root), count)
+    else:
+        steps = fixed.times(value << clip(-count + 7, 0), root)
+        steps = fixed.shift_down(steps, clip(count - 7, 0))
+    return fixed.to_codes(steps, y)

@@ -1,0 +1,62 @@
+"""Functions of one quantized tensor, as tables that are worked out at compile time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from qcompile import ops
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tflite.node import Encoding, round_away
+
+RealFunction = Callable[[np.ndarray], np.ndarray]
+
+_SEGMENTS = 512  # of a table for 16-bit codes
+
+
+def look_up(codes: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """`function(codes)` for bytes, where that gives constants for constants."""
+    table = function(codes.constant(np.arange(256).astype(codes.dtype)))
+    return codes.call(ops.lookup, table)
+
+
+@np.errstate(all="ignore")
+def apply_real(codes: Tensor, function: RealFunction, x: Encoding, y: Encoding) -> Tensor:
+    """LiteRT's table for a function of float32 values."""
+    if x.dtype == "int16":
+        return interpolate(codes, segment_ends(function, x.scale, x.zero, y.scale, y.zero))
+
+    def entries(every: Tensor) -> Tensor:
+        real = (np.asarray(every.value, np.float32) - x.zero) * x.scale
+        steps = round_away(np.minimum(function(real) * (1 / y.scale), 2**20))
+        return every.constant(np.clip(steps + y.zero, *y.limits), y.dtype)
+
+    return look_up(codes, entries)
+
+
+@np.errstate(all="ignore")
+def segment_ends(
+    function: RealFunction, scale: np.floating, zero: int, y_scale: np.floating, y_zero: int
+) -> np.ndarray:
+    """The samples between which to interpolate, in the precision of the scales.
+
+    Each is moved by half the error that interpolation makes in the middle of its segment.
+    """
+    first, last = scale * (-(2**15) - zero), scale * (2**15 - 1 - zero)
+    gain = 2**16 / (y_scale * (2**15 - 1 - y_zero) - y_scale * (-(2**15) - y_zero))
+    step = (last - first) / _SEGMENTS
+    points = first + np.arange(_SEGMENTS + 1, dtype=scale.dtype) * step
+    values = function(points) * gain
+    starts = round_away(values[:-1]).astype(scale.dtype)
+    middles = round_away(function(points[:-1] + step / 2) * gain)
+    errors = round_away((values[1:] + starts) / 2) - middles
+    ends = np.append(starts - round_away(errors / 2), round_away(function(last) * gain))
+    return np.fmax(np.fmin(ends, 2**15 - 1), -(2**15)).astype(np.int16)
+
+
+def interpolate(codes: Tensor, ends: np.ndarray) -> Tensor:
+    """The int16 function with those `segment_ends`, of values within int16."""
+    wide = codes.astype("int32")
+    # One word holds a segment's start and its slope, so that one look-up serves.
+    words = np.diff(ends).astype(np.int32) << 16 | ends[:-1].view(np.uint16)
+    word = wide.constant(words).take((wide >> 7) + _SEGMENTS // 2, 0)
+    return ((word & 0xFFFF) + ((word >> 16) * (wide & 127) + 64 >> 7)).astype("int16")

@@ -1,0 +1,201 @@
+"""The roundings of LiteRT's reference kernels, as elementwise ops.
+
+A *fraction* is an int32 in units of 2**-31. LiteRT scales an integer in two roundings: it takes the
+`fraction_product` with a multiplier, and then a `rounding_shift` of that.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from tvm import ir, relax, tirx
+
+from qcompile.graph import Shape, dtype_of, shape_of
+from qcompile.ops import rounding
+from qcompile.ops.quantization import CODES, SUMS
+from qcompile.ops.registry import call_op, define_op, elementwise, expect_broadcast, expect_dtype
+from qcompile.ops.rounding import let, scalar_type
+
+FRACTION_PRODUCT = "qcompile.fraction_product"
+ROUNDING_SHIFT = "qcompile.rounding_shift"
+LEADING_ZEROS = "qcompile.leading_zeros"
+REQUANTIZE_FIXED = "qcompile.requantize_fixed"
+REQUANTIZE_FLOAT64 = "qcompile.requantize_float64"
+COMBINE = "qcompile.combine"
+
+# `requantize_fixed` takes sums below this size, and shifts by at most this much.
+FIXED_SUM_LIMIT = 2**29
+FIXED_SHIFT_LIMIT = 29
+
+
+class Term(NamedTuple):
+    """rounding_shift(fraction_product((code - zero) << lift, multiplier), shift)
+
+    By default that is code - zero.
+    """
+
+    zero: int
+    lift: int = 1
+    multiplier: int = 2**30
+    shift: int = 0
+
+
+def fraction_product(a: relax.Expr, b: relax.Expr) -> relax.Call:
+    """a * b / 2**31, ties up. One of the two must not be the lowest int32."""
+    return call_op(FRACTION_PRODUCT, a, b)
+
+
+def rounding_shift(x: relax.Expr, count: relax.Expr) -> relax.Call:
+    """x / 2**count, ties away from zero. The count wraps around at 32."""
+    return call_op(ROUNDING_SHIFT, x, count)
+
+
+def leading_zeros(x: relax.Expr) -> relax.Call:
+    return call_op(LEADING_ZEROS, x)
+
+
+def requantize_fixed(
+    sums: relax.Expr,
+    multiplier: relax.Expr,
+    shift: relax.Expr,
+    zero: relax.Expr,
+    *nudges: relax.Expr,
+) -> relax.Call:
+    """saturate(((sums * multiplier >> 30) + nudge >> shift) + zero)
+
+    A second nudge is for the negative sums. With the operands of `merged_roundings`, this makes
+    both of LiteRT's roundings in about the instructions of one.
+    """
+    return call_op(REQUANTIZE_FIXED, sums, multiplier, shift, zero, *nudges)
+
+
+def merged_roundings(shift: np.ndarray | int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The shift and the nudges that stand for a `fraction_product` and a `rounding_shift`.
+
+    With t = x * multiplier >> 30, the first gives h = t + 1 >> 1, and the second, for n > 0,
+    h + 2**(n - 1) - (x < 0) >> n. Shifts that floor can be nested, so that is
+    t + 1 + 2**n - 2 * (x < 0) >> n + 1.
+    """
+    n = np.asarray(shift, np.int64)
+    return n + 1, np.where(n > 0, (1 << n) + 1, 1), np.where(n > 0, (1 << n) - 1, 1)
+
+
+def requantize_float64(sums: relax.Expr, multiplier: relax.Expr, zero: relax.Expr) -> relax.Call:
+    """saturate(away(f64(sums) * multiplier) + zero)"""
+    return call_op(REQUANTIZE_FLOAT64, sums, multiplier, zero)
+
+
+def combine(a: relax.Expr, b: relax.Expr, operation: str, left: Term, right: Term) -> relax.Call:
+    """The int32 "add", "sub" or "mul" of two terms.
+
+    As one op it reads both operands as codes, where separate ones would store int32 between them.
+    """
+    terms = {"left": tuple(map(int, left)), "right": tuple(map(int, right))}
+    return call_op(COMBINE, a, b, operation=operation, **terms)
+
+
+def _wide(x: ir.Expr) -> ir.Expr:
+    return x.astype("int64")
+
+
+def _int32(value: int | np.ndarray) -> ir.Expr:
+    return tirx.const(int(value), "int32")
+
+
+def _fraction_product(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return (_wide(a) * _wide(b) + 2**30 >> _wide(_int32(31))).astype("int32")
+
+
+def _rounding_shift(value: ir.Expr, count: ir.Expr) -> ir.Expr:
+    def shifted(x: ir.Expr, n: ir.Expr) -> ir.Expr:
+        rest = x - (x >> n << n)
+        below_half = _int32(2**31 - 1) >> _int32(31) - n >> 1
+        return (x >> n) + (rest > below_half - (x >> 31)).astype("int32")
+
+    return let(value, lambda x: let(count & 31, lambda n: shifted(x, n)))
+
+
+def _leading_zeros(x: ir.Expr) -> ir.Expr:
+    return tirx.call_llvm_pure_intrin("int32", "llvm.ctlz", x, tirx.const(False, "bool"))
+
+
+def _scaled(value: ir.Expr, multiplier: ir.Expr, shift: ir.Expr, *nudges: ir.Expr) -> ir.Expr:
+    def scaled(x: ir.Expr) -> ir.Expr:
+        # The high half of a product is the form that LLVM has short sequences for.
+        high = (_wide(x << 2) * _wide(multiplier) >> _wide(_int32(32))).astype("int32")
+        nudge = tirx.Select(x < 0, nudges[1], nudges[0]) if nudges[1:] else nudges[0]
+        return high + nudge >> shift
+
+    return let(value, scaled) if nudges[1:] else scaled(value)
+
+
+def _requantize_fixed(
+    total: ir.Expr, multiplier: ir.Expr, shift: ir.Expr, zero: ir.Expr, *nudges: ir.Expr
+) -> ir.Expr:
+    steps = _scaled(total, multiplier, shift, *nudges)
+    return rounding.saturate(steps + zero.astype("int32"), scalar_type(zero))
+
+
+def _requantize_float64(total: ir.Expr, multiplier: ir.Expr, zero: ir.Expr) -> ir.Expr:
+    return rounding.quantize_away(total.astype("float64") * multiplier, zero)
+
+
+def _term(code: ir.Expr, term: Term) -> ir.Expr:
+    centered = code.astype("int32") - term.zero
+    if term.multiplier == 2**30 and term.lift > term.shift:
+        return centered << term.lift - 1 - term.shift
+    lifted, multiplier = centered << term.lift, _int32(term.multiplier)
+    largest = 2 ** np.iinfo(scalar_type(code)).bits - 1 << term.lift
+    if largest < FIXED_SUM_LIMIT and term.shift <= FIXED_SHIFT_LIMIT:
+        return _scaled(lifted, multiplier, *map(_int32, merged_roundings(term.shift)))
+    return _rounding_shift(_fraction_product(lifted, multiplier), _int32(term.shift))
+
+
+def _combine(
+    a: ir.Expr, b: ir.Expr, operation: str, left: Sequence[int], right: Sequence[int]
+) -> ir.Expr:
+    return getattr(operator, operation)(_term(a, Term(*left)), _term(b, Term(*right)))
+
+
+def _int32_type(*operands: relax.Expr) -> tuple[Shape, str]:
+    for operand in operands:
+        expect_dtype("an input", operand, "int32")
+    return np.broadcast_shapes(*map(shape_of, operands)), "int32"
+
+
+def _requantize_fixed_type(
+    sums: relax.Expr,
+    multiplier: relax.Expr,
+    shift: relax.Expr,
+    zero: relax.Expr,
+    *nudges: relax.Expr,
+) -> tuple[Shape, str]:
+    expect_dtype("the zero point", zero, *CODES)
+    expect_broadcast("the zero point", zero, shape_of(sums))
+    return _int32_type(sums, multiplier, shift, *nudges)[0], dtype_of(zero)
+
+
+def _requantize_float64_type(
+    sums: relax.Expr, multiplier: relax.Expr, zero: relax.Expr
+) -> tuple[Shape, str]:
+    expect_dtype("the input", sums, *SUMS)
+    expect_dtype("the multiplier", multiplier, "float64")
+    expect_dtype("the zero point", zero, *CODES)
+    expect_broadcast("the multiplier", multiplier, shape_of(sums))
+    expect_broadcast("the zero point", zero, shape_of(sums))
+    return shape_of(sums), dtype_of(zero)
+
+
+def _combine_type(a: relax.Expr, b: relax.Expr, **_: object) -> tuple[Shape, str]:
+    for operand in a, b:
+        expect_dtype("an input", operand, *CODES)
+    return np.broadcast_shapes(shape_of(a), shape_of(b)), "int32"
+
+
+define_op(FRACTION_PRODUCT, _int32_type, elementwise(_fraction_product))
+define_op(ROUNDING_SHIFT, _int32_type, elementwise(_rounding_shift))
+define_op(LEADING_ZEROS, _int32_type, elementwise(_leading_zeros))
+define_op(REQUANTIZE_FIXED, _requantize_fixed_type, elementwise(_requantize_fixed))
+define_op(REQUANTIZE_FLOAT64, _requantize_float64_type, elementwise(_requantize_float64))
+define_op(COMBINE, _combine_type, elementwise(_combine))
