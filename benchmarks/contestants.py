@@ -1,36 +1,59 @@
-"""Each runtime as a function that runs one model once, at the runtime's default settings."""
+"""Each runtime, at its default settings, as a function that runs a model and returns its outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 import qcompile
 
-Feeds = dict[str, np.ndarray]
-Call = Callable[[], object]
+Arrays = Mapping[str, np.ndarray]
+Call = Callable[[], Arrays]
+
+OURS = "qcompile"
 
 
-def ours(library: Path, feeds: Feeds, threads: int) -> Call:
+def ours(library: Path, feeds: Arrays, threads: int) -> Call:
     model = qcompile.load(library, threads=threads)
     return lambda: model.run(feeds)
 
 
-def onnxruntime(model: Path, feeds: Feeds, threads: int) -> Call:
+def onnxruntime(model: Path, feeds: Arrays, threads: int) -> Call:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, feeds)
+    names = [output.name for output in session.get_outputs()]
+    return lambda: dict(zip(names, session.run(names, feeds)))
 
 
-def openvino(model: Path, feeds: Feeds, threads: int) -> Call:
+def litert(model: Path, feeds: Arrays, threads: int) -> Call:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(model), num_threads=threads)
+    interpreter.allocate_tensors()
+    inputs = [(port["index"], feeds[port["name"]]) for port in interpreter.get_input_details()]
+    outputs = [(port["name"], port["index"]) for port in interpreter.get_output_details()]
+
+    def call() -> Arrays:
+        for index, array in inputs:
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(index) for name, index in outputs}
+
+    return call
+
+
+def openvino(model: Path, feeds: Arrays, threads: int) -> Call:
     import openvino as ov
 
     compiled = ov.Core().compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": threads})
     request = compiled.create_infer_request()
-    return lambda: request.infer(feeds, share_inputs=True)
+    return lambda: request.infer(dict(feeds), share_inputs=True)
 
 
-PEERS = {"ONNX Runtime": onnxruntime, "OpenVINO": openvino}
+PEERS = {"ONNX Runtime": onnxruntime, "LiteRT": litert, "OpenVINO": openvino}
+
+# Who reads which format; the format's own runtime comes first.
+READERS = {".onnx": ("ONNX Runtime", "OpenVINO"), ".tflite": ("LiteRT", "OpenVINO")}
