@@ -26,11 +26,11 @@ TURN_SECONDS = 0.2
 PAUSE_SECONDS = 0.1
 
 
-def turn(call: Call) -> float:
-    time.sleep(PAUSE_SECONDS)
+def turn(call: Call, seconds: float = TURN_SECONDS, pause: float = PAUSE_SECONDS) -> float:
+    time.sleep(pause)
     call()
     times: list[float] = []
-    end = time.perf_counter() + TURN_SECONDS
+    end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end or not times:
         call()
         times.append(time.perf_counter() - start)

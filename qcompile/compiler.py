@@ -13,8 +13,13 @@ from qcompile import ops
 from qcompile.codegen import check_profile, write_library
 from qcompile.errors import CompileError
 from qcompile.frontends import ModelOptions, read_model
-from qcompile.graph import Shape
+from qcompile.graph import Shape, signature_of
+from qcompile.ops.fake_quantization import ROUNDINGS as FAKE_QUANT_ROUNDINGS
+from qcompile.passes.dequantize import NAME as DEQUANTIZE
+from qcompile.passes.fake_quant_to_integer import NAME as FAKE_QUANT_TO_INTEGER
 from qcompile.passes.fuse import fuse_groups
+from qcompile.passes.input_stats import input_stats_of
+from qcompile.passes.integer_products import NAME as INTEGER_PRODUCTS
 from qcompile.passes.lower import Layer, lower_groups
 from qcompile.passes.pipeline import optimize
 from qcompile.passes.rewrite import Refusal
@@ -38,18 +43,30 @@ def compile(
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
     rounding: str = "fp32",
+    fake_quant: str = "tensorflow",
+    dequantize: bool = False,
+    input_stats: Mapping[str, tuple[float, float]] | None = None,
 ) -> Report:
     """Compiles the file `model` into the library `output`, with a C header beside it.
 
     `threads` is the count to optimize for; the library runs at any. `name` is the prefix of the C
     names. `shapes` gives an input one shape, or a list with one for each variant. `inputs` and
-    `outputs` cut the graph at those tensors. Raises `CompileError`, and then writes nothing.
+    `outputs` cut the graph at those tensors. `fake_quant` is "tensorflow" or "tract", whose
+    roundings differ. `dequantize` makes the graph float, with fake-quants. `input_stats` gives
+    quantized inputs a mean and a standard deviation to check. Raises `CompileError`, and then
+    writes nothing.
     """
     started = time.perf_counter()
     profile, library = find_target(target), Path(output)
     check_profile(profile)
     if rounding not in ROUNDINGS:
         raise CompileError(f"the rounding must be {' or '.join(ROUNDINGS)}, not {rounding!r}")
+    if fake_quant not in FAKE_QUANT_ROUNDINGS:
+        raise CompileError(
+            f"fake_quant must be {' or '.join(FAKE_QUANT_ROUNDINGS)}, not {fake_quant!r}"
+        )
+    if dequantize and rounding != "fp32":
+        raise CompileError(f"--rounding {rounding} is for integers, which --dequantize removes")
     if threads is not None and threads < 1:
         raise CompileError(f"threads must be at least 1, not {threads}")
     if library.resolve() == Path(model).resolve():
@@ -59,17 +76,23 @@ def compile(
         _as_names(inputs),
         _as_names(outputs),
         rounding=rounding,
+        fake_quant=fake_quant,
+        dequantize=dequantize,
     )
 
     refusals: list[Refusal] = []
     layers: list[Layer] = []
-    graphs = [optimize(graph, refusals) for graph in read_model(model, options)]
+    sources = read_model(model, options)
+    stats = input_stats_of(signature_of(sources[0]), input_stats or {})
+    stats = stats if dequantize or input_stats else []
+    graphs = [optimize(graph, refusals, dequantize) for graph in sources]
     variants = [
         lower(graph, level, threads or DEFAULT_THREADS, layers)
         for level in profile.levels
         for graph in graphs
     ]
     recorded = vars(options) | {"threads": threads}
+    recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
     sizes = write_library(variants, profile, library, name=name, options=recorded)
 
     return Report(
@@ -79,7 +102,10 @@ def compile(
         levels=tuple(level.name for level in profile.levels),
         integer_multiply_adds=multiply_adds(graphs, ops.CONV2D, ops.MATMUL),
         float_multiply_adds=multiply_adds(graphs, ops.FLOAT_CONV2D, ops.FLOAT_MATMUL),
-        float_layers=tuple(dict.fromkeys(Remark(r.tensor, r.reason) for r in refusals)),
+        float_layers=_remarks(refusals, INTEGER_PRODUCTS),
+        fake_quants=_remarks(refusals, FAKE_QUANT_TO_INTEGER),
+        integer_layers=_remarks(refusals, DEQUANTIZE),
+        input_stats=tuple(stats),
         scalar_layers=tuple(dict.fromkeys(Remark(k.tensor, k.scalar) for k in layers if k.scalar)),
         seconds=time.perf_counter() - started,
         **vars(sizes),
@@ -89,6 +115,12 @@ def compile(
 def lower(graph: tvm.IRModule, target: Target, threads: int, layers: list[Layer]) -> tvm.IRModule:
     """An optimized graph as calls of scheduled kernels."""
     return lower_groups(target, threads, layers)(fuse_groups(graph))
+
+
+def _remarks(refusals: Sequence[Refusal], rewrite: str) -> tuple[Remark, ...]:
+    return tuple(
+        dict.fromkeys(Remark(r.tensor, r.reason) for r in refusals if r.rewrite == rewrite)
+    )
 
 
 def _as_variants(given: Sequence[int] | Sequence[Sequence[int]]) -> list[Shape]:

@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 
 from qcompile.graph import bindings_of, op_name, shape_of
+from qcompile.passes.input_stats import InputStats
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Report:
     integer_multiply_adds: int  # of convolutions and matrix products, over all input shapes
     float_multiply_adds: int
     float_layers: tuple[Remark, ...]
+    fake_quants: tuple[Remark, ...]  # those that did not become integers
+    integer_layers: tuple[Remark, ...]  # those that `dequantize` did not make float
+    input_stats: tuple[InputStats, ...]
     scalar_layers: tuple[Remark, ...]
     library_bytes: int
     arena_bytes: int  # of a context with one thread
@@ -51,7 +55,13 @@ class Report:
             f"  library        {_size(self.library_bytes)}, {self.kernels} kernels",
             f"  memory         {_size(self.arena_bytes)} arena, "
             f"{_size(self.packed_bytes)} packed weights",
+            *(
+                f"  input          {s.name!r}: mean {s.mean:.9g}, std {s.std:.9g}"
+                for s in self.input_stats
+            ),
             *_listing("left in float", self.float_layers),
+            *_listing("left as fake-quant", self.fake_quants),
+            *_listing("left in integers", self.integer_layers),
             *_listing("not vectorized", self.scalar_layers),
         ]
         return "\n".join(lines)

@@ -20,6 +20,7 @@ from qcompile.graph import (
     shape_of,
     value_of,
 )
+from tests.tensorflow.reference import fake_quant
 
 INEXACT = {
     f"relax.{name}"
@@ -264,6 +265,7 @@ OPS = {
     "relax.nn.conv2d": _in_float64(_convolve),
     "relax.matmul": _in_float64(lambda a, b, **_: a @ b),
     "relax.nn.max_pool2d": _max_pool,
+    "qcompile.fake_quant": fake_quant,
     "qcompile.conv2d": _conv2d,
     "qcompile.matmul": _matmul,
     "qcompile.sum_pool": _sum_pool,

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import qcompile
@@ -11,7 +12,9 @@ EXAMPLE = "qcompile compile model.onnx -o model.so --shape input=1,3,224,224"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument(
+        "model", type=Path, metavar="MODEL", help="an ONNX, TFLite or frozen GraphDef file"
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -56,6 +59,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="fp32",
         help="fp32 (default) as in ONNX Runtime and XNNPACK, or as LiteRT's reference kernels do",
     )
+    model.add_argument(
+        "--fake-quant",
+        choices=["tensorflow", "tract"],
+        default="tensorflow",
+        help="whose rounding FakeQuantWithMinMaxVars has (default: tensorflow)",
+    )
+    model.add_argument(
+        "--dequantize",
+        action="store_true",
+        help="compile a float graph with fake-quants, whose inputs and outputs are float",
+    )
+    model.add_argument(
+        "--input-stats",
+        type=_named_stats,
+        action="append",
+        default=[],
+        metavar="NAME=MEAN,STD",
+        help="check that a quantized input's real values are (code - MEAN) / STD",
+    )
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -72,8 +94,20 @@ def execute(options: argparse.Namespace) -> None:
         inputs=options.inputs,
         outputs=options.outputs,
         rounding=options.rounding,
+        fake_quant=options.fake_quant,
+        dequantize=options.dequantize,
+        input_stats=dict(options.input_stats),
     )
     print(json.dumps(report.as_dict(), indent=2) if options.json else report)
+
+
+def _named_stats(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, numbers = text.rpartition("=")
+    with suppress(ValueError):
+        mean, std = map(float, numbers.split(","))
+        if name:
+            return name, (mean, std)
+    raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=MEAN,STD")
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:

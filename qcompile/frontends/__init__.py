@@ -9,7 +9,7 @@ from pathlib import Path
 import tvm
 
 from qcompile.errors import CompileError
-from qcompile.frontends import onnx, tflite
+from qcompile.frontends import onnx, tensorflow, tflite
 from qcompile.frontends.options import ModelOptions
 
 __all__ = ["ModelOptions", "read_model"]
@@ -23,6 +23,7 @@ def read_model(
 ) -> list[tvm.IRModule]:
     """One module for each variant of the input shapes. The file's content tells its format."""
     file = Path(path)
+    tensorflow.refuse_saved_model(file)
     try:
         content = file.read_bytes()
     except OSError as error:
@@ -35,7 +36,10 @@ def read_model(
         return [tflite.convert(flatbuffer, options, shapes) for shapes in options.variants()]
     if options.rounding == "tflite":
         raise CompileError(f"--rounding tflite is only for TFLite models, and {file} is not one")
-    graph = onnx.parse(content, file)
-    if graph is None:
-        raise CompileError(f"{file} is not an ONNX or TFLite model, or is damaged or cut short")
-    return [onnx.convert(graph, options, shapes) for shapes in options.variants()]
+    if graph := onnx.parse(content, file):
+        return [onnx.convert(graph, options, shapes) for shapes in options.variants()]
+    if frozen := tensorflow.parse(content, file):
+        return [tensorflow.convert(frozen, options, shapes) for shapes in options.variants()]
+    raise CompileError(
+        f"{file} is not an ONNX, TFLite or GraphDef model, or is damaged or cut short"
+    )

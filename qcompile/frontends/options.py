@@ -24,6 +24,8 @@ class ModelOptions:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     rounding: str = "fp32"
+    fake_quant: str = "tensorflow"  # whose rounding FakeQuantWithMinMaxVars has
+    dequantize: bool = False
 
     def variants(self) -> list[dict[str, Shape]]:
         """The shapes given for each variant."""

@@ -1,6 +1,7 @@
 """The ops that a graph may hold: ours, which are declared here, and a set of Relax's own.
 
-`DEFINITIONS` lists them all, each with its plain tensor expression.
+`DEFINITIONS` lists them all, each with its plain tensor expression. TensorFlow's eight-bit ops,
+which have several results, are made of those. docs/ops.md is the manual.
 """
 
 from qcompile.ops import (  # noqa: F401 (they fill DEFINITIONS)
@@ -10,6 +11,31 @@ from qcompile.ops import (  # noqa: F401 (they fill DEFINITIONS)
     reduction,
 )
 from qcompile.ops.convolution import CONV2D, FLOAT_CONV2D, conv2d
+from qcompile.ops.eight_bit.conversions import (
+    dequantize_range,
+    quantize_down_and_shrink_range,
+    quantize_v2,
+    requantization_range,
+    requantize_range,
+)
+from qcompile.ops.eight_bit.layers import (
+    quantized_add,
+    quantized_avg_pool,
+    quantized_bias_add,
+    quantized_conv2d,
+    quantized_matmul,
+    quantized_max_pool,
+    quantized_relu,
+    quantized_relu6,
+    quantized_reshape,
+)
+from qcompile.ops.fake_quantization import (
+    FAKE_QUANT,
+    fake_quant,
+    fake_quant_with_min_max_args,
+    fake_quant_with_min_max_vars,
+    fake_quant_with_min_max_vars_per_channel,
+)
 from qcompile.ops.matrix import FLOAT_MATMUL, MATMUL, matmul
 from qcompile.ops.pooling import MAX_POOL, SUM_POOL, sum_pool
 from qcompile.ops.quantization import (
@@ -31,6 +57,7 @@ __all__ = [
     "CONV2D",
     "DEFINITIONS",
     "DEQUANTIZE",
+    "FAKE_QUANT",
     "FLOAT_CONV2D",
     "FLOAT_MATMUL",
     "LOOKUP",
@@ -42,11 +69,29 @@ __all__ = [
     "SUM_POOL",
     "conv2d",
     "dequantize",
+    "dequantize_range",
+    "fake_quant",
+    "fake_quant_with_min_max_args",
+    "fake_quant_with_min_max_vars",
+    "fake_quant_with_min_max_vars_per_channel",
     "lookup",
     "matmul",
     "quantize",
     "quantize_away",
+    "quantize_down_and_shrink_range",
+    "quantize_v2",
+    "quantized_add",
+    "quantized_avg_pool",
+    "quantized_bias_add",
+    "quantized_conv2d",
+    "quantized_matmul",
+    "quantized_max_pool",
+    "quantized_relu",
+    "quantized_relu6",
+    "quantized_reshape",
+    "requantization_range",
     "requantize",
+    "requantize_range",
     "resample",
     "sum_pool",
     "widen_half",

@@ -59,7 +59,13 @@ def define_op(name: str, type_rule: TypeRule, definition: Definition) -> None:
             primfunc_name_hint=name.replace(".", "_"),
         )
 
-    tvm.get_global_func("ir.RegisterOp")(name, definition.expression.__doc__ or name)
+    register_op(name, definition.expression.__doc__, infer_type, legalize)
+
+
+def register_op(
+    name: str, doc: str | None, infer_type: Callable[..., Any], legalize: Callable[..., relax.Expr]
+) -> None:
+    tvm.get_global_func("ir.RegisterOp")(name, doc or name)
     ir.register_op_attr(name, "FPurity", True)
     ir.register_op_attr(name, "TScriptPrinterName", name)
     ir.register_op_attr(name, "FInferType", infer_type)

@@ -3,7 +3,8 @@
 Schedules never restate these. Each float operation rounds once, to float32, on every target.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from tvm import ir, tirx
@@ -29,9 +30,21 @@ def let(value: ir.Expr, body: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
     return tirx.Let(name, value, body(name))
 
 
+def let_all(values: Sequence[ir.Expr], body: Callable[..., ir.Expr]) -> ir.Expr:
+    """`body(*values)` with each value named."""
+    if not values:
+        return body()
+    return let(values[0], lambda first: let_all(values[1:], partial(body, first)))
+
+
 def product(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """a * b, fenced so that no target contracts it and a later sum into an FMA."""
-    return tirx.call_llvm_pure_intrin("float32", "llvm.arithmetic.fence", a * b)
+    return tirx.call_llvm_pure_intrin(scalar_type(a * b), "llvm.arithmetic.fence", a * b)
+
+
+def away(x: ir.Expr) -> ir.Expr:
+    """The nearest whole number, ties away from zero."""
+    return tirx.call_llvm_pure_intrin(scalar_type(x), "llvm.round", x)
 
 
 def is_nan(x: ir.Expr) -> ir.Expr:
@@ -77,6 +90,11 @@ def saturate(wide: ir.Expr, dtype: str) -> ir.Expr:
     """An int32 as the nearest value of a narrower type."""
     limits = np.iinfo(dtype)
     return tirx.Max(tirx.Min(wide, int(limits.max)), int(limits.min)).astype(dtype)
+
+
+def clamp(x: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    """NaN stays, and `low` wins over a `high` that is below it."""
+    return larger(smaller(x, high), low)
 
 
 def to_code(steps: ir.Expr, zero: ir.Expr) -> ir.Expr:

@@ -1,6 +1,6 @@
 """The geometry that convolutions and pools share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import ir, te, tirx
 
@@ -60,3 +60,13 @@ class Window:
             inside += [at[axis] >= 0] * (before > 0) + [at[axis] < extent] * (after > 0)
         value = image(n, *at, channel)
         return te.if_then_else(tirx.all(*inside), value, outside) if inside else value
+
+
+def same_padding(window: Window, image: Pair, extra_first: bool = False) -> Window:
+    """Padded to give ceil(size / stride) outputs. An odd cell goes last, unless `extra_first`."""
+    totals = [
+        max(window.reach(axis, -(-extent // window.strides[axis])) - extent, 0)
+        for axis, extent in enumerate(image)
+    ]
+    top, left = ((total + extra_first) // 2 for total in totals)
+    return replace(window, padding=(top, left, totals[0] - top, totals[1] - left))

@@ -2,16 +2,24 @@
 
 import tvm
 
+from qcompile import ops
+from qcompile.graph import bindings_of, op_name
+from qcompile.passes.batch_norm import fold_batch_norm
 from qcompile.passes.bias import fold_bias
 from qcompile.passes.channels_last import channels_last
+from qcompile.passes.clamps import simplify_clamps
 from qcompile.passes.common_subexpressions import merge_common_subexpressions
 from qcompile.passes.compact_parameters import compact_parameters
 from qcompile.passes.dead_channels import narrow_dead_channels
+from qcompile.passes.dequantize import dequantize_graph
+from qcompile.passes.expand_fake_quant import expand_fake_quant
+from qcompile.passes.fake_quant_to_integer import fake_quant_to_integer
 from qcompile.passes.flatten import permute_flattened_weights
 from qcompile.passes.fold_constants import fold_constants
 from qcompile.passes.fold_padding import fold_padding
 from qcompile.passes.hoist_quantize import hoist_quantize
 from qcompile.passes.identities import remove_identities
+from qcompile.passes.idle_fake_quants import remove_idle_fake_quants
 from qcompile.passes.integer_products import integer_products
 from qcompile.passes.integer_sums import integer_sums
 from qcompile.passes.requantization import requantize_sums
@@ -23,16 +31,27 @@ from qcompile.passes.tables import tabulate
 from qcompile.passes.widened_codes import narrow_widened_codes
 
 
-def optimize(module: tvm.IRModule, refusals: list[Refusal]) -> tvm.IRModule:
-    """Turns an imported graph into a channels-last one in integers.
+def optimize(
+    module: tvm.IRModule, refusals: list[Refusal], dequantize: bool = False
+) -> tvm.IRModule:
+    """Turns an imported graph into a channels-last one in integers, or with `dequantize` in float.
 
-    Adds to `refusals` one entry for each convolution or matmul that is left in float.
+    Adds to `refusals` one entry for each convolution, matmul or fake-quant that is not converted.
     """
+    # Other formats' runtimes leave a batch norm in float, and their results are ours to match.
+    trained = any(op_name(call) == ops.FAKE_QUANT for _, call in bindings_of(module["main"]))
     passes = [
         # One spelling for each thing.
         remove_identities(),
         merge_common_subexpressions(),
         fold_constants(),
+        compact_parameters(),
+        # Fake-quants become codes, or the reverse; those that remain become plain ops.
+        *([dequantize_graph(refusals)] if dequantize else []),
+        simplify_clamps([]),
+        remove_idle_fake_quants(),
+        *([] if dequantize else [fake_quant_to_integer(refusals)]),
+        expand_fake_quant([]),
         compact_parameters(),
         narrow_widened_codes(),
         # Transposes cancel, and what only moves data does so on codes.
@@ -43,11 +62,13 @@ def optimize(module: tvm.IRModule, refusals: list[Refusal]) -> tvm.IRModule:
         sink_dequantize(),
         hoist_quantize(),
         remove_round_trips(),
+        simplify_clamps([]),
         remove_identities(),
         fold_constants(),
         # Arithmetic goes to integers.
         integer_products([]),
         integer_sums(),
+        *([fold_batch_norm()] if trained else []),
         fold_bias(),
         requantize_sums(),
         narrow_dead_channels(),
@@ -57,6 +78,6 @@ def optimize(module: tvm.IRModule, refusals: list[Refusal]) -> tvm.IRModule:
         fold_constants(),
         tabulate(),
         # Reasons are taken last, so that they are those of the layers that remain.
-        integer_products(refusals),
+        integer_products([] if dequantize else refusals),
     ]
     return tvm.transform.Sequential(passes, name="Optimize")(module)

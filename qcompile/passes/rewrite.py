@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -50,6 +50,11 @@ class Rewriter(GraphBuilder):
         self.params = list(source.params)
         self.var: relax.Var | None = None
         self._depths = dict.fromkeys(self.params, 1)
+
+    def input(self, name: str, shape: Sequence[int], dtype: str) -> relax.Var:
+        param = super().input(name, shape, dtype)
+        self._depths[param] = 1
+        return param
 
     def emit(self, expr: relax.Expr) -> relax.Expr:
         """Also computes arithmetic on parameters at once, so that rules see literal values."""

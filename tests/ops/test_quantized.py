@@ -11,7 +11,8 @@ from tests.ops import problems, stock
 
 
 def test_the_reference_covers_every_op():
-    assert reference.OPS.keys() == ops.DEFINITIONS.keys()
+    # The eight-bit family has a reference of its own, for whole ops rather than their parts.
+    assert reference.OPS.keys() == {name for name in ops.DEFINITIONS if ".eight_bit." not in name}
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -10,16 +10,6 @@ from qcompile.frontends.tensor import Tensor
 from qcompile.ops.window import Pair, Window
 
 
-def same_padding(window: Window, image: Pair, extra_first: bool = False) -> Window:
-    """Padded to give ceil(size / stride) outputs. An odd cell goes last, unless `extra_first`."""
-    totals = [
-        max(window.reach(axis, -(-extent // window.strides[axis])) - extent, 0)
-        for axis, extent in enumerate(image)
-    ]
-    top, left = ((total + extra_first) // 2 for total in totals)
-    return replace(window, padding=(top, left, totals[0] - top, totals[1] - left))
-
-
 def with_partial_windows(window: Window, image: Pair) -> Window:
     """Padded so that a last, incomplete window counts too, if it starts inside the image."""
 

@@ -1,20 +1,19 @@
 """A node as its converter sees it, and the table of converters."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qcompile.errors import CompileError
+from qcompile.frontends.attributes import REQUIRED, Attributed
 from qcompile.frontends.layers.quantization import known_value
 from qcompile.frontends.tensor import Tensor
 
-_REQUIRED: Any = object()
-
 
 @dataclass(frozen=True)
-class Node:
+class Node(Attributed):
     op: str
     opset: int
     inputs: Sequence[Tensor | None]
@@ -36,19 +35,7 @@ class Node:
     def all_inputs(self) -> list[Tensor]:
         return [self.input(index) for index in range(max(len(self.inputs), 1))]
 
-    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
-        value = self.attributes.get(name, default)
-        if value is _REQUIRED:
-            raise CompileError(f"the attribute {name} is missing")
-        return value
-
-    def choice(self, name: str, default: str, allowed: Collection[str]) -> Any:
-        value = self.attribute(name, default)
-        if value not in allowed:
-            raise CompileError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
-        return value
-
-    def static(self, index: int, name: str, default: Any = _REQUIRED) -> Any:
+    def static(self, index: int, name: str, default: Any = REQUIRED) -> Any:
         """A list that must be known now: input `index`, or in older opsets the attribute `name`."""
         tensor = self.optional(index)
         if tensor is None:

@@ -7,7 +7,7 @@ from qcompile.frontends.layers import pooling, resizing
 from qcompile.frontends.layers.quantization import quantize
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tflite.node import Node, converts, parameters, round_away
-from qcompile.ops.window import Pair, Window
+from qcompile.ops.window import Pair, Window, same_padding
 
 
 def extent_of(image: Tensor) -> Pair:
@@ -20,7 +20,7 @@ def window_of(node: Node, image: Pair, size: Pair) -> Window:
     strides = node.option("stride_h"), node.option("stride_w")
     dilation = node.option("dilation_h_factor", 1), node.option("dilation_w_factor", 1)
     window = Window(size, strides, dilation=dilation)
-    return pooling.same_padding(window, image) if node.option("padding") == "SAME" else window
+    return same_padding(window, image) if node.option("padding") == "SAME" else window
 
 
 def pool_window(node: Node) -> Window:

@@ -1,0 +1,207 @@
+"""Elementwise ops, activations, reductions and matrix products."""
+
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+from tvm import relax
+
+from qcompile.errors import CompileError
+from qcompile.frontends.layers import activations
+from qcompile.frontends.layers.normalization import mean
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tensorflow.node import Node, converts, static
+
+# By the names that Relax and NumPy share.
+_BINARY = {
+    "Add": "add",
+    "AddV2": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Pow": "power",
+    "Maximum": "maximum",
+    "Minimum": "minimum",
+    "Equal": "equal",
+    "NotEqual": "not_equal",
+    "Less": "less",
+    "LessEqual": "less_equal",
+    "Greater": "greater",
+    "GreaterEqual": "greater_equal",
+    "LogicalAnd": "logical_and",
+    "LogicalOr": "logical_or",
+}
+_EXACT = {
+    "Abs": "abs",
+    "Neg": "negative",
+    "Sign": "sign",
+    "Floor": "floor",
+    "Ceil": "ceil",
+    "Round": "round",
+    "Rint": "round",
+    "IsNan": "isnan",
+    "LogicalNot": "logical_not",
+}
+_ON_FLOATS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Sqrt": lambda x: x.apply("sqrt"),
+    "Rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "Reciprocal": lambda x: 1 / x,
+    "Exp": lambda x: x.apply("exp"),
+    "Log": lambda x: x.apply("log"),
+    "Erf": lambda x: x.apply("erf"),
+    "Sigmoid": lambda x: x.apply("sigmoid"),
+    "Tanh": lambda x: x.apply("tanh"),
+    "Elu": lambda x: activations.elu(x, 1),
+    "Selu": lambda x: activations.elu(x, 1.6732632423543772) * 1.0507009873554805,
+    "Softplus": activations.softplus,
+    "Softmax": lambda x: activations.softmax(x, [-1]),
+    "LogSoftmax": lambda x: activations.log_softmax(x, [-1]),
+}
+
+
+def folded(name: str, x: Tensor, *others: Tensor) -> Tensor:
+    """Like `Tensor.apply`, but constants of any type give a constant, as shapes need."""
+    if any(t.value is None or t.dtype != x.dtype for t in (x, *others)):
+        return x.apply(name, *others)
+    with np.errstate(all="ignore"):
+        return Tensor(x.builder, np.asarray(getattr(np, name)(*(t.value for t in (x, *others)))))
+
+
+@converts(*_BINARY)
+def _binary(node: Node, x: Tensor, y: Tensor) -> Tensor:
+    name = _BINARY[node.op]
+    return _extreme(name, x, y) if name in ("maximum", "minimum") else folded(name, x, y)
+
+
+def _extreme(name: str, x: Tensor, y: Tensor) -> Tensor:
+    """A NaN on either side gives NaN, where the graph's op keeps only that of its first operand."""
+    if x.value is not None:
+        x, y = y, x
+    extreme = folded(name, x, y)
+    if y.dtype != "float32" or extreme.value is not None:
+        return extreme
+    if y.value is not None and not np.isnan(y.value).any():
+        return extreme
+    return y.apply("isnan").select(y, extreme)
+
+
+@converts("RealDiv", "Div")
+def _divide(_: Node, x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype == "float32" or x.value is None or y.value is None:
+        return x / y
+    return folded("floor_divide", folded("subtract", x, folded("fmod", x, y)), y)
+
+
+@converts("FloorDiv")
+def _floor_divide(_: Node, x: Tensor, y: Tensor) -> Tensor:
+    if x.value is not None and y.value is not None:
+        return folded("floor_divide", x, y)
+    quotient = x / y
+    if x.dtype == "float32":
+        return quotient.apply("floor")
+    rest = x - quotient * y
+    return (rest.apply("sign") * y.apply("sign") < 0).select(quotient - 1, quotient)
+
+
+@converts("FloorMod")
+def _floor_modulo(node: Node, x: Tensor, y: Tensor) -> Tensor:
+    quotient = _floor_divide(node, x.expect("int32", "int64"), y)
+    return folded("subtract", x, folded("multiply", quotient, y))
+
+
+@converts("AddN")
+def _add_all(_: Node, first: Tensor, *others: Tensor) -> Tensor:
+    return reduce(lambda total, x: folded("add", total, x), others, first)
+
+
+@converts("Square")
+def _square(_: Node, x: Tensor) -> Tensor:
+    return folded("multiply", x, x)
+
+
+@converts("SquaredDifference")
+def _squared_difference(_: Node, x: Tensor, y: Tensor) -> Tensor:
+    difference = x - y
+    return difference * difference
+
+
+@converts(*_EXACT)
+def _exact(node: Node, x: Tensor) -> Tensor:
+    return folded(_EXACT[node.op], x)
+
+
+@converts(*_ON_FLOATS)
+def _on_floats(node: Node, x: Tensor) -> Tensor:
+    return _ON_FLOATS[node.op](x.expect("float32"))
+
+
+@converts("Relu", "Relu6")
+def _relu(node: Node, x: Tensor) -> Tensor:
+    return activations.clip(x, 0, 6 if node.op == "Relu6" else None)
+
+
+@converts("LeakyRelu")
+def _leaky_relu(node: Node, x: Tensor) -> Tensor:
+    return activations.leaky_relu(x.expect("float32"), node.attribute("alpha", 0.2))
+
+
+@converts("ClipByValue")
+def _clip(_: Node, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return _extreme("maximum", _extreme("minimum", x, high), low)
+
+
+@converts("Select", "SelectV2")
+def _select(node: Node, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+    if node.op == "Select" and condition.rank == 1:
+        condition = condition.along(0, if_true.rank)
+    if condition.value is None or if_true.value is None or if_false.value is None:
+        return condition.select(if_true, if_false)
+    return if_true.constant(np.where(condition.value, if_true.value, if_false.value))
+
+
+@converts("Cast")
+def _cast(node: Node, x: Tensor) -> Tensor:
+    return x.astype(node.attribute("DstT"))
+
+
+@converts("BiasAdd", "BiasAddV1")
+def _bias_add(node: Node, x: Tensor, bias: Tensor) -> Tensor:
+    axis = x.axis(1 if node.attribute("data_format", "NHWC") == "NCHW" else -1)
+    if bias.shape != (x.shape[axis],):
+        raise CompileError(
+            f"the bias has shape {list(bias.shape)}, but there are {x.shape[axis]} channels"
+        )
+    return x + bias.along(axis, x.rank)
+
+
+@converts("Sum", "Prod", "Min", "Max", "Mean")
+def _reduce(node: Node, x: Tensor, axes: Tensor) -> Tensor:
+    reduced, keep = static(axes, "reduction_indices"), node.attribute("keep_dims", False)
+    if node.op == "Mean":
+        return mean(x, reduced, keep)
+    name = node.op.lower()
+    if x.value is None or (x.dtype == "float32" and name in ("sum", "prod")):
+        return x.reduce(name, reduced, keep)
+    return x.constant(getattr(np, name)(x.value, tuple(reduced), keepdims=keep))
+
+
+@converts("ArgMax", "ArgMin")
+def _position(node: Node, x: Tensor, dimension: Tensor) -> Tensor:
+    (axis,) = static(dimension, "dimension")
+    position = x.call(getattr(relax.op, node.op.lower()), x.axis(axis))
+    return position.astype(node.attribute("output_type", "int64"))
+
+
+@converts("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
+    def operand(x: Tensor, *flags: str) -> Tensor:
+        if x.expect("float32").rank < 2:
+            raise CompileError(f"an input has shape {list(x.shape)}, but must be a matrix")
+        flipped = any(node.attribute(flag, False) for flag in flags)
+        return x.transpose(*range(x.rank - 2), -1, -2) if flipped else x
+
+    a, b = operand(a, "transpose_a", "adj_x"), operand(b, "transpose_b", "adj_y")
+    if a.shape[-1] != b.shape[-2]:
+        raise CompileError(
+            f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied"
+        )
+    return a.call(relax.op.matmul, b)

@@ -1,0 +1,96 @@
+"""The eight-bit ops under --dequantize: real values flow in the place of codes, beside their range.
+
+The Dequantize pass cannot do this, since these codes have no constant scale and zero point.
+"""
+
+import numpy as np
+
+from qcompile import ops
+from qcompile.frontends.layers import activations
+from qcompile.frontends.layers.quantization import dequantize
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tensorflow.converters import arithmetic, images, quantization
+from qcompile.frontends.tensorflow.node import Node, dequantizes, static
+from qcompile.ops.eight_bit.declaration import expand
+
+
+def _real(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """`x` is still codes if it is a constant or an input."""
+    if x.dtype == "float32":
+        return x
+    if low.value is not None and high.value is not None and x.dtype != "int32":
+        start, end, limits = low.value.item(), high.value.item(), np.iinfo(x.dtype)
+        if start <= 0 <= end and start < end:
+            step = np.float32((end - start) / (limits.max - limits.min))
+            zero = limits.min + np.floor(np.float32(-start) / step + 0.5)
+            return dequantize(x, low.constant(step), x.constant(zero))
+    call = ops.dequantize_range(x.expr, low.expr, high.expr, mode="MIN_FIRST")
+    return Tensor(x.builder, *expand(x.builder, call))
+
+
+def _with_own_range(x: Tensor) -> list[Tensor]:
+    low, high = (x.reduce(end, range(x.rank), keepdims=False) for end in ("min", "max"))
+    return [x, low.apply("minimum", 0), high.apply("maximum", 0)]
+
+
+def _in_bytes(x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    return [x.call(ops.fake_quant_with_min_max_vars, low, high), low, high]
+
+
+@dequantizes("QuantizeV2")
+def _quantize(node: Node, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    codes, low, high = quantization.quantize(node, x, low, high)
+    if codes.dtype != "int32":
+        narrow = node.attribute("mode", "") == "SCALED" and node.attribute("narrow_range", False)
+        x = x.call(
+            ops.fake_quant, low, high, num_bits=np.iinfo(codes.dtype).bits, narrow_range=narrow
+        )
+    return [x, low, high]
+
+
+@dequantizes("Dequantize")
+def _dequantize(node: Node, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    if x.dtype == "float32" or node.attribute("mode", "") == "MIN_FIRST":
+        return _real(x, low, high)
+    return quantization.dequantize(node, x, low, high)
+
+
+@dequantizes("RequantizationRange")
+def _range(_: Node, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    return _with_own_range(_real(x, low, high))[1:]
+
+
+@dequantizes("Requantize")
+def _requantize(
+    _: Node, x: Tensor, low: Tensor, high: Tensor, new_low: Tensor, new_high: Tensor
+) -> list[Tensor]:
+    return _in_bytes(_real(x, low, high), new_low, new_high)
+
+
+@dequantizes("QuantizeDownAndShrinkRange")
+def _shrink(_: Node, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    return _in_bytes(*_with_own_range(_real(x, low, high)))
+
+
+@dequantizes("QuantizedRelu", "QuantizedRelu6", "QuantizedMaxPool", "QuantizedAvgPool")
+def _within_range(node: Node, x: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    x = _real(x, low, high)
+    if "Pool" in node.op:
+        return _in_bytes(images.pool(node, x), low, high)
+    return _in_bytes(activations.clip(x, 0, 6 if node.op == "QuantizedRelu6" else None), low, high)
+
+
+@dequantizes("QuantizedReshape")
+def _reshape(_: Node, x: Tensor, shape: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    return [_real(x, low, high).reshape(*static(shape, "shape")), low, high]
+
+
+@dequantizes("QuantizedConv2D", "QuantizedMatMul", "QuantizedAdd", "QuantizedBiasAdd")
+def _binary(
+    node: Node, x: Tensor, y: Tensor, x_low: Tensor, x_high: Tensor, y_low: Tensor, y_high: Tensor
+) -> list[Tensor]:
+    x, y = _real(x, x_low, x_high), _real(y, y_low, y_high)
+    if "Add" in node.op:
+        return _with_own_range(x + y)
+    multiply = images.convolve if node.op == "QuantizedConv2D" else arithmetic.matmul
+    return _with_own_range(multiply(node, x, y))

@@ -1,0 +1,178 @@
+"""Convolutions, pools, normalization and resizing."""
+
+from dataclasses import replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from qcompile.errors import CompileError
+from qcompile.frontends.layers import convolution, movement, normalization, pooling, resizing
+from qcompile.frontends.tensor import Tensor
+from qcompile.frontends.tensorflow.node import Node, converts, static
+from qcompile.ops.window import Pair, Window, same_padding
+
+
+def _channels_first(node: Node) -> bool:
+    return node.choice("data_format", "NHWC", ("NHWC", "NCHW")) == "NCHW"
+
+
+def _four_axes(x: Tensor, role: str) -> Tensor:
+    if x.rank != 4:
+        raise CompileError(f"the {role} has shape {list(x.shape)}, but needs 4 axes")
+    return x
+
+
+def _image(node: Node, x: Tensor) -> Tensor:
+    _four_axes(x, "input")
+    return x.transpose(0, 2, 3, 1) if _channels_first(node) else x
+
+
+def _in_source_layout(node: Node, y: Tensor) -> Tensor:
+    return y.transpose(0, 3, 1, 2) if _channels_first(node) else y
+
+
+def spatial(node: Node, name: str, default: list[int] | None = None) -> Pair:
+    """The rows' and columns' entries of an attribute that has one for each axis."""
+    values = list(node.attribute(name, default) if default else node.attribute(name))
+    first = 2 if _channels_first(node) else 1
+    if values[:first] + values[first + 2 :] != [1, 1]:
+        raise CompileError(f"{name} is {values}, but needs 4 entries, 1 for batch and channels")
+    return values[first], values[first + 1]
+
+
+def _window(node: Node, size: Pair, image: tuple[int, ...]) -> Window:
+    window = Window(size, spatial(node, "strides"), dilation=spatial(node, "dilations", [1] * 4))
+    padding = node.choice("padding", "", ("SAME", "VALID", "EXPLICIT"))
+    if padding == "EXPLICIT":
+        first = 4 if _channels_first(node) else 2
+        top, bottom, left, right = node.attribute("explicit_paddings")[first : first + 4]
+        return replace(window, padding=(top, left, bottom, right))
+    return same_padding(window, (image[0], image[1])) if padding == "SAME" else window
+
+
+@converts("Conv2D", "DepthwiseConv2dNative")
+def convolve(node: Node, x: Tensor, weights: Tensor) -> Tensor:
+    x, (rows, columns, depth, _) = _image(node, x), _four_axes(weights, "filter").shape
+    groups = max(x.shape[3] // depth, 1)
+    if node.op == "DepthwiseConv2dNative":
+        weights, groups = weights.reshape(rows, columns, 1, -1), depth
+    window = _window(node, (rows, columns), x.shape[1:3])
+    y = convolution.convolve(x, weights.transpose(3, 0, 1, 2), window, groups)
+    return _in_source_layout(node, y)
+
+
+@converts("Conv2DBackpropInput")
+def _convolve_transposed(node: Node, input_sizes: Tensor, weights: Tensor, x: Tensor) -> Tensor:
+    sizes, (rows, columns, *_) = (
+        static(input_sizes, "input_sizes"),
+        _four_axes(weights, "filter").shape,
+    )
+    height, width = sizes[-2:] if _channels_first(node) or len(sizes) == 2 else sizes[1:3]
+    window = _window(node, (rows, columns), (height, width))
+    x, weights = _image(node, x), weights.transpose(3, 2, 0, 1)
+    y = convolution.convolve_transposed(
+        x, weights, None, window, 1, window.padding[:2], (height, width)
+    )
+    return _in_source_layout(node, y)
+
+
+@converts("MaxPool", "AvgPool")
+def pool(node: Node, x: Tensor) -> Tensor:
+    x, pooled = _image(node, x), pooling.max_pool if "Max" in node.op else pooling.average_pool
+    return _in_source_layout(node, pooled(x, _window(node, spatial(node, "ksize"), x.shape[1:3])))
+
+
+@converts("MaxPoolV2")
+def _max_pool_v2(node: Node, x: Tensor, ksize: Tensor, strides: Tensor) -> Tensor:
+    given = {"ksize": static(ksize, "ksize"), "strides": static(strides, "strides")}
+    return pool(replace(node, attributes={**node.attributes, **given}), x)
+
+
+@converts("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def _batch_norm(
+    node: Node, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor
+) -> Tensor:
+    x, epsilon = _image(node, x), node.attribute("epsilon", 1e-4)
+    if node.attribute("is_training", True):
+        y = normalization.standardize(x, [0, 1, 2], epsilon)[0] * scale + offset
+    else:
+        y = normalization.batch_norm(x, scale, offset, mean, variance, epsilon)
+    return _in_source_layout(node, y)
+
+
+@converts("BatchNormWithGlobalNormalization")
+def _global_batch_norm(
+    node: Node, x: Tensor, mean: Tensor, variance: Tensor, beta: Tensor, gamma: Tensor
+) -> Tensor:
+    gain = gamma if node.attribute("scale_after_normalization") else gamma.constant(1)
+    return normalization.batch_norm(
+        x, gain, beta, mean, variance, node.attribute("variance_epsilon")
+    )
+
+
+@converts("LRN")
+def _local_response_norm(node: Node, x: Tensor) -> Tensor:
+    radius, channels = node.attribute("depth_radius", 5), _four_axes(x, "input").shape[3]
+    squares = movement.pad(x * x, [(0, 0)] * 3 + [(radius, radius)], x.constant(0))
+    total = reduce(add, (squares.slice({3: slice(i, i + channels)}) for i in range(2 * radius + 1)))
+    base = total * node.attribute("alpha", 1) + node.attribute("bias", 1)
+    return x * base.apply("power", -node.attribute("beta", 0.5))
+
+
+@converts("ResizeBilinear", "ResizeNearestNeighbor")
+def _resize(node: Node, x: Tensor, size: Tensor) -> Tensor:
+    corners, centers = (
+        node.attribute(name, False) for name in ("align_corners", "half_pixel_centers")
+    )
+    rows, columns = static(size, "size")
+    for axis, outputs in (2, columns), (1, rows):
+        inputs, ends = _four_axes(x, "input").shape[axis], corners and outputs > 1
+        scale = np.float32(inputs - ends) / np.float32(outputs - ends)
+        at = (np.arange(outputs, dtype=np.float32) + 0.5 * centers) * scale
+        if node.op == "ResizeBilinear":
+            x = resizing.interpolate(x.astype("float32"), axis, at - 0.5 * centers, resizing.LINEAR)
+        else:
+            x = resizing.nearest(x, axis, np.floor(at + 0.5 * corners))
+    return x
+
+
+@converts("DepthToSpace")
+def _depth_to_space(node: Node, x: Tensor) -> Tensor:
+    x, block = _image(node, x), node.attribute("block_size")
+    n, height, width, _ = x.shape
+    y = x.reshape(n, height, width, block, block, -1).transpose(0, 1, 3, 2, 4, 5)
+    return _in_source_layout(node, y.reshape(n, height * block, width * block, -1))
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(node: Node, x: Tensor) -> Tensor:
+    x, block = _image(node, x), node.attribute("block_size")
+    n, height, width = x.shape[0], x.shape[1] // block, x.shape[2] // block
+    y = x.reshape(n, height, block, width, block, x.shape[3]).transpose(0, 1, 3, 2, 4, 5)
+    return _in_source_layout(node, y.reshape(n, height, width, -1))
+
+
+@converts("SpaceToBatchND")
+def _space_to_batch(_: Node, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
+    blocks, widths = static(block_shape, "block_shape"), static(paddings, "paddings")
+    count, rest = len(blocks), x.shape[1 + len(blocks) :]
+    margins = [(0, 0), *zip(widths[::2], widths[1::2]), *[(0, 0)] * len(rest)]
+    x = movement.pad(x, margins, x.constant(0))
+    sizes = [extent // block for extent, block in zip(x.shape[1:], blocks)]
+    x = x.reshape(x.shape[0], *(n for pair in zip(sizes, blocks) for n in pair), *rest)
+    order = *range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, x.rank)
+    return x.transpose(*order).reshape(-1, *sizes, *rest)
+
+
+@converts("BatchToSpaceND")
+def _batch_to_space(_: Node, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
+    blocks, widths = static(block_shape, "block_shape"), static(crops, "crops")
+    count, rest = len(blocks), x.shape[1 + len(blocks) :]
+    sizes = [extent * block for extent, block in zip(x.shape[1:], blocks)]
+    x = x.reshape(*blocks, -1, *x.shape[1:])
+    pairs = (axis for i in range(count) for axis in (count + 1 + i, i))
+    x = x.transpose(count, *pairs, *range(2 * count + 1, x.rank)).reshape(-1, *sizes, *rest)
+    return x.slice(
+        {1 + i: slice(widths[2 * i], sizes[i] - widths[2 * i + 1]) for i in range(count)}
+    )

@@ -1,0 +1,51 @@
+"""The least and the greatest element of an int32 tensor, in one threaded pass over memory."""
+
+import math
+
+from tvm import ir, relax, te
+
+from qcompile.graph import Shape
+from qcompile.ops.eight_bit.declaration import PREFIX
+from qcompile.ops.reduction import reduce_max
+from qcompile.ops.registry import Definition, call_op, compute, define_op, extents
+
+_EXTREMES = PREFIX + "extremes"
+
+# A block is swept once for each extreme, the second time from the first-level cache. Its lanes are
+# several vectors, whose chains of maxima overlap.
+_LANES = 64
+_ROUNDS = 64
+
+
+def extremes(flat: relax.Expr) -> tuple[relax.Expr, relax.Expr]:
+    """Of a vector that is not empty, as two scalars."""
+    both = call_op(_EXTREMES, flat)
+    least, greatest = (relax.op.strided_slice(both, [0], [i], [i + 1]) for i in (0, 1))
+    return relax.op.reshape(least, ()), relax.op.reshape(greatest, ())
+
+
+def _type(_: relax.Expr) -> tuple[Shape, str]:
+    return (2,), "int32"
+
+
+def _expression(x: te.Tensor) -> te.Tensor:
+    """The least is found as the greatest of the complements, so that both are one reduction."""
+    (size,) = extents(x)
+    lanes = min(_LANES, size)
+    rounds = min(_ROUNDS, size // lanes)
+    length = lanes * rounds
+    blocks = math.ceil(size / length)
+    k, b, j = (te.reduce_axis((0, n), name) for n, name in zip((rounds, blocks, lanes), "kbj"))
+
+    def in_block(block: ir.Expr, end: ir.Expr, lane: ir.Expr) -> ir.Expr:
+        # The last block overlaps the one before it, which changes no extreme.
+        start = te.min(block * length, size - length)
+        return reduce_max(x(start + k * lanes + lane) ^ (end - 1), k)
+
+    parts = compute((blocks, 2, lanes), in_block, "blocks")
+    merged = compute((2, lanes), lambda end, lane: reduce_max(parts(b, end, lane), b), "merged")
+    greatest = compute((2,), lambda end: reduce_max(merged(end, j), j), "across_lanes")
+    return compute((2,), lambda end: greatest(end) ^ (end - 1), "extremes")
+
+
+define_op(_EXTREMES, _type, Definition(_expression))

@@ -1,0 +1,276 @@
+"""The eight-bit family's arithmetic, operation for operation as TensorFlow's CPU kernels round it.
+
+Those have two pairs of conversions, which differ in the last bits: `real` and `code` work in double
+precision on single values, `affine` and `min_first_code` in single precision on whole tensors.
+"""
+
+import numpy as np
+from tvm import ir, tirx
+
+from qcompile.ops.eight_bit.declaration import formula
+from qcompile.ops.rounding import (
+    away,
+    clamp,
+    f32,
+    larger,
+    let,
+    nearest,
+    product,
+    scalar_type,
+    smaller,
+    truncate,
+)
+
+_BELOW_2_31 = 2147483520  # the largest float32 that int32 holds
+
+
+def _limits(dtype: str) -> tuple[int, int]:
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def _f64(value: ir.Expr | float) -> ir.Expr:
+    if isinstance(value, int | float):
+        return tirx.const(float(value), "float64")
+    return value.astype("float64")
+
+
+def _i64(value: int) -> ir.Expr:
+    return tirx.const(value, "int64")
+
+
+def _whole(value: ir.Expr) -> ir.Expr:
+    """A float as int64. NaN and overflow give the lowest value, as x86's conversion does."""
+    fits = tirx.const(2.0**63, scalar_type(value))
+    return let(value, lambda v: tirx.Select(tirx.abs(v) < fits, v, -fits).astype("int64"))
+
+
+def _saturated(value: ir.Expr, dtype: str) -> ir.Expr:
+    return clamp(value, *map(_i64, _limits(dtype))).astype(dtype)
+
+
+def _widened_span(low: ir.Expr, high: ir.Expr, dtype: str) -> tuple[ir.Expr, ir.Expr]:
+    """The range's width with one more step, and the number of codes."""
+    count = 2 ** np.iinfo(dtype).bits
+    return product(_f64(high - low), _f64(count / (count - 1))), _f64(count)
+
+
+def _real(code: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    span, count = _widened_span(low, high, scalar_type(code))
+    steps = _f64(code.astype("float32")) - _f64(_limits(scalar_type(code))[0])
+
+    def at(step: ir.Expr) -> ir.Expr:
+        coarse = step.astype("float32")
+        return (_f64(product(away(low / coarse), coarse)) + product(steps, step)).astype("float32")
+
+    return tirx.Select(low == high, low, let(span / count, at))
+
+
+def _code(value: ir.Expr, low: ir.Expr, high: ir.Expr, dtype: str) -> ir.Expr:
+    span, count = _widened_span(low, high, dtype)
+    steps = let(count / span, lambda rate: away(_f64(value) * rate) - away(_f64(low) * rate))
+    return tirx.Select(low == high, _i64(0), _whole(steps)) + _i64(_limits(dtype)[0])
+
+
+# Single values.
+
+
+@formula
+def real(code: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    return _real(code, low, high)
+
+
+@formula
+def code(value: ir.Expr, low: ir.Expr, high: ir.Expr, *, dtype: str) -> ir.Expr:
+    """An int64, which may lie outside `dtype`."""
+    return _code(value, low, high, dtype)
+
+
+@formula
+def saturated(value: ir.Expr, *, dtype: str) -> ir.Expr:
+    return _saturated(value, dtype)
+
+
+# Ranges.
+
+
+@formula
+def at_most_zero(low: ir.Expr) -> ir.Expr:
+    return smaller(f32(0), low)
+
+
+@formula
+def widened_high(low: ir.Expr, high: ir.Expr, least_share: ir.Expr) -> ir.Expr:
+    """The upper end of a range that holds zero and is not too narrow to divide by."""
+    least = product(larger(f32(1), larger(tirx.abs(low), tirx.abs(high))), least_share)
+    return larger(f32(0), larger(high, smaller(f32(0), low) + least))
+
+
+@formula
+def product_bound(x_low: ir.Expr, x_high: ir.Expr, w_low: ir.Expr, w_high: ir.Expr) -> ir.Expr:
+    step = product((x_high - x_low) / f32(255), (w_high - w_low) / f32(255))
+    return product(step, f32(2**31))
+
+
+@formula
+def bias_add_bound(x_low: ir.Expr, x_high: ir.Expr, y_low: ir.Expr, y_high: ir.Expr) -> ir.Expr:
+    return product(larger(larger(x_high, -x_low), larger(y_high, -y_low)), f32(2**17))
+
+
+@formula
+def add_bound(x_low: ir.Expr, x_high: ir.Expr, y_low: ir.Expr, y_high: ir.Expr) -> ir.Expr:
+    size = larger(tirx.abs(smaller(x_low, y_low)), tirx.abs(larger(x_high, y_high)))
+    return product(size, f32(2**14))
+
+
+# From codes to floats.
+
+
+@formula
+def min_first_step(low: ir.Expr, high: ir.Expr, *, dtype: str) -> ir.Expr:
+    first, last = _limits(dtype)
+    return (_f64(high - low) / _f64(last - first)).astype("float32")
+
+
+@formula
+def min_first_base(low: ir.Expr, high: ir.Expr, step: ir.Expr, *, dtype: str) -> ir.Expr:
+    """What code 0 stands for."""
+    nudged = tirx.Select(low == high, low, product(away(low / step), step))
+    return nudged - product(f32(_limits(dtype)[0]), step)
+
+
+@formula
+def min_combined_step(low: ir.Expr, high: ir.Expr, *, dtype: str) -> ir.Expr:
+    first, last = _limits(dtype)
+    return (high - low) / f32(last - first)
+
+
+@formula
+def scaled_step(low: ir.Expr, high: ir.Expr, *, dtype: str, narrow_range: bool) -> ir.Expr:
+    first, last = _limits(dtype)
+    return larger(low / f32(first + narrow_range), high / f32(last)) if first else high / f32(last)
+
+
+@formula
+def affine(codes: ir.Expr, step: ir.Expr, base: ir.Expr, *, origin: int) -> ir.Expr:
+    return product(codes.astype("float32") - f32(origin), step) + base
+
+
+# From floats to codes.
+
+
+@formula
+def rate(low: ir.Expr, high: ir.Expr, *, dtype: str) -> ir.Expr:
+    """Codes per unit."""
+    first, last = _limits(dtype)
+    return tirx.Select(
+        low == high, f32(0), (_f64(last - first) / _f64(high - low)).astype("float32")
+    )
+
+
+@formula
+def min_first_offset(low: ir.Expr, rate: ir.Expr, *, dtype: str) -> ir.Expr:
+    return away(low * rate) - f32(_limits(dtype)[0])
+
+
+@formula
+def min_first_code(x: ir.Expr, rate: ir.Expr, offset: ir.Expr, *, dtype: str) -> ir.Expr:
+    first, last = _limits(dtype)
+    return truncate(clamp(away(x * rate) - offset, f32(first), f32(min(last, _BELOW_2_31))), dtype)
+
+
+@formula
+def min_combined_code(
+    x: ir.Expr, low: ir.Expr, high: ir.Expr, rate: ir.Expr, *, dtype: str
+) -> ir.Expr:
+    steps, first = product(clamp(x, low, high) - low, rate), _limits(dtype)[0]
+    return truncate(away(steps + f32(first)) if first else steps + f32(0.5), dtype)
+
+
+@formula
+def scaled_rate(low: ir.Expr, high: ir.Expr, *, first: int, last: int) -> ir.Expr:
+    unbounded = f32(float(np.finfo(np.float32).max))
+    return smaller(
+        tirx.Select(f32(first) * low > f32(0), f32(first) / low, unbounded),
+        tirx.Select(high > f32(0), f32(last) / high, unbounded),
+    )
+
+
+@formula
+def scaled_code(
+    x: ir.Expr, low: ir.Expr, high: ir.Expr, rate: ir.Expr, *, dtype: str, to_even: bool
+) -> ir.Expr:
+    return truncate((nearest if to_even else away)(clamp(x, low, high) * rate), dtype)
+
+
+# From int32 to bytes, in fixed point with 16 fractional bits.
+
+
+@formula
+def fixed_multiplier(low: ir.Expr, high: ir.Expr, new_low: ir.Expr, new_high: ir.Expr) -> ir.Expr:
+    width = _f64(new_high - new_low)
+    ratio = product(_f64(255 << 16), _f64(high - low)) / width
+    return tirx.Select(width == _f64(0), _i64(0), _whole(ratio))
+
+
+@formula
+def fixed_offset(low: ir.Expr, high: ir.Expr, new_low: ir.Expr, new_high: ir.Expr) -> ir.Expr:
+    width = _f64(new_high - new_low)
+    middle = product((low + high) / f32(2), (_f64(255) / width).astype("float32"))
+    start = away(product(_f64(1 << 16), product(_f64(new_low), _f64(255))) / width)
+    offset = _wrapped(_whole(product(middle, f32(1 << 16)))) - _wrapped(_whole(start))
+    half = tirx.const(1 << 15, "uint64")
+    return tirx.Select(width == _f64(0), half, offset + half)
+
+
+def _wrapped(value: ir.Expr) -> ir.Expr:
+    """As unsigned, whose arithmetic wraps where a signed overflow would be undefined."""
+    return tirx.reinterpret("u" + scalar_type(value), value)
+
+
+def _signed(value: ir.Expr) -> ir.Expr:
+    """Not a cast, whose result TVM would take to be positive."""
+    return tirx.reinterpret(scalar_type(value).removeprefix("u"), value)
+
+
+@formula
+def fixed_code(sums: ir.Expr, multiplier: ir.Expr, offset: ir.Expr) -> ir.Expr:
+    def through_float(rounded: ir.Expr) -> ir.Expr:
+        # By way of int32, since few CPUs convert vectors of floats to int64.
+        narrow = smaller(rounded, f32(_BELOW_2_31)).astype("int32").astype("int64")
+        return tirx.Select(rounded > f32(_BELOW_2_31), _i64(2**31), narrow)
+
+    wide = let(sums.astype("float32"), through_float)
+    scaled = _signed(_wrapped(wide) * _wrapped(multiplier)) >> _i64(32)
+    return _saturated(_signed(_wrapped(scaled) + offset) >> _i64(16), "uint8")
+
+
+# Sums.
+
+
+@formula
+def addend(codes: ir.Expr, at_zero: ir.Expr, at_one: ir.Expr) -> ir.Expr:
+    """Bytes in the range of a sum, given where codes 0 and 1 lie in it."""
+    return _saturated(at_zero + codes.astype("int64") * (at_one - at_zero), "int32")
+
+
+@formula
+def wrapping_sum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return _signed(_wrapped(a) + _wrapped(b))
+
+
+@formula
+def excess(zero: ir.Expr) -> ir.Expr:
+    """What a zero point has beyond its low byte."""
+    return (zero & _i64(-256)).astype("int32")
+
+
+@formula
+def corrected(excess: ir.Expr, totals: ir.Expr, sums: ir.Expr) -> ir.Expr:
+    """`sums` come last, so that they are computed last and this joins their kernel."""
+    return _signed(_wrapped(sums) - _wrapped(excess) * _wrapped(totals))
+
+
+@formula
+def average(sums: ir.Expr, counts: ir.Expr) -> ir.Expr:
+    """Rounded down. Vectors have no integer division, and this one is exact."""
+    return (_f64(sums) / _f64(counts)).astype("int32").astype("uint8")

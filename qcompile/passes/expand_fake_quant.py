@@ -1,0 +1,37 @@
+"""Writes a fake-quant with literal ranges as its own mode's plain ops, with the ranges nudged now.
+
+    "vars":  floor((clamp(x, a, b) - a) / s - offset + 0.5) * s
+    "args":  the same with a multiplication by the inverse step
+    "tract": round((clamp(x, a, b) - a) / s) * s + a
+
+Bit-exact.
+"""
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import constant, op_name
+from qcompile.passes.grids import grid_of
+from qcompile.passes.rewrite import Refusal, Rewriter, rule_pass
+
+NAME = "ExpandFakeQuant"
+
+
+def expand_fake_quant(refusals: list[Refusal]) -> tvm.transform.Pass:
+    """Adds to `refusals` one entry for each fake-quant that stays one op."""
+
+    def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+        if (grid := grid_of(call)) is None:
+            if op_name(call) == ops.FAKE_QUANT:
+                refusals.append(Refusal(graph.name, NAME, "its range is not a constant"))
+            return None
+        y = relax.op.multiply(grid.whole_number(call.args[0]), constant(grid.step))
+        if grid.mode == "tract":
+            return relax.op.add(y, constant(grid.bottom))
+        if np.any(grid.silent):
+            return relax.op.where(constant(grid.silent), constant(0, "float32"), y)
+        return y
+
+    return rule_pass(NAME, rule)

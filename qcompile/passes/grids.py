@@ -1,0 +1,86 @@
+"""The values onto which a fake-quant of literal ranges rounds, and its arithmetic as plain ops."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import attributes_of, constant, op_name, value_of
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Codes `first` to `last`, `step` apart, from `bottom` to `top`. Arrays are like the ranges."""
+
+    mode: str
+    first: int
+    last: int
+    step: np.ndarray
+    inverse: np.ndarray  # not quite 1 / step
+    zero: np.ndarray  # the code of 0, as a float; tract's may lie outside the codes
+    bottom: np.ndarray
+    top: np.ndarray
+    silent: np.ndarray  # where the range is [0, 0], for which TensorFlow gives 0 whatever comes in
+
+    @property
+    def is_regular(self) -> np.ndarray:
+        """Where the range is finite and rising."""
+        return np.isfinite(self.top - self.bottom) & np.isfinite(self.inverse) & (self.step > 0)
+
+    @np.errstate(all="ignore")
+    def steps(self, x: np.ndarray) -> np.ndarray:
+        """code - zero, as a float."""
+        above = np.maximum(np.minimum(x, self.top), self.bottom) - self.bottom
+        scaled = above * self.inverse if self.mode == "args" else above / self.step
+        if self.mode == "tract":
+            return np.rint(scaled) - (self.zero - self.first)
+        return np.where(self.silent, 0, np.floor(scaled - (self.zero - self.first) + 0.5))
+
+    @np.errstate(all="ignore")
+    def values(self, steps: np.ndarray) -> np.ndarray:
+        if self.mode == "tract":
+            return (steps + (self.zero - self.first)) * self.step + self.bottom
+        return steps * self.step
+
+    def rounded(self, x: np.ndarray) -> np.ndarray:
+        return self.values(self.steps(x))
+
+    def whole_number(self, x: relax.Expr) -> relax.Expr:
+        """The ops up to the rounding. It counts steps from 0, in tract's mode from `bottom`."""
+        op, top, bottom = relax.op, constant(self.top), constant(self.bottom)
+        above = op.subtract(op.maximum(op.minimum(x, top), bottom), bottom)
+        if self.mode == "args":
+            scaled = op.multiply(above, constant(self.inverse))
+        else:
+            scaled = op.divide(above, constant(self.step))
+        if self.mode == "tract":
+            return op.round(scaled)
+        centered = op.subtract(scaled, constant(self.zero - self.first))
+        return op.floor(op.add(centered, constant(0.5, "float32")))
+
+
+@np.errstate(all="ignore")
+def grid_of(call: relax.Expr | None) -> Grid | None:
+    """None for anything but a fake-quant with literal ranges."""
+    if call is None or op_name(call) != ops.FAKE_QUANT:
+        return None
+    low, high, attributes = value_of(call.args[1]), value_of(call.args[2]), attributes_of(call)
+    if low is None or high is None:
+        return None
+    mode, first, last = (
+        attributes["mode"],
+        int(attributes["narrow_range"]),
+        2 ** attributes["num_bits"] - 1,
+    )
+    step, inverse = (high - low) / (last - first), (last - first) / (high - low)
+    if mode == "tract":
+        offset = np.rint(low / step)
+        zero, bottom, top = first - offset, step * offset, high - low + step * offset
+    else:
+        # Ties go up; in float64 the addition does not round.
+        zero = np.floor(np.clip(first - low / step, first, last).astype(np.float64) + 0.5)
+        zero = zero.astype(np.float32)
+        bottom, top = (first - zero) * step, (last - zero) * step
+    silent = (low == 0) & (high == 0) & (mode != "tract")
+    return Grid(str(mode), first, last, step, inverse, zero, bottom, top, silent)
