@@ -50,8 +50,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _timed(model: LoadedModel, ports: Sequence[Port], emulated: bool) -> dict[str, Any]:
-    random = np.random.default_rng(0)
-    inputs = {port.name: _sample(port, random) for port in ports}
+    inputs = random_inputs(ports)
     if emulated:  # a call may take long, and more of them would tell no more
         seconds = model.time(inputs, 0, 1)
     else:
@@ -65,6 +64,11 @@ def _timed(model: LoadedModel, ports: Sequence[Port], emulated: bool) -> dict[st
         "min_ms": float(times.min()),
         "p90_ms": float(np.percentile(times, 90)),
     }
+
+
+def random_inputs(ports: Sequence[Port]) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(0)
+    return {port.name: _sample(port, random) for port in ports}
 
 
 def _sample(port: Port, random: np.random.Generator) -> np.ndarray:
