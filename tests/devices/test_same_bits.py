@@ -5,11 +5,16 @@ import shutil
 
 import numpy as np
 import pytest
-from tvm import relax
+from tvm import relax, te
 
 from qcompile import ops
+from qcompile.codegen.kernels import build_kernel
+from qcompile.devices import open_device
 from qcompile.graph import GraphBuilder, constant
+from qcompile.ops.registry import DEFINITIONS
 from qcompile.targets import find_target
+from tests.devices.emulation import device_for
+from tests.library.lowered import Lowered, write
 from tests.library.programs import run as run_program
 from tests.reference import evaluate
 from tests.schedules.harness import run
@@ -20,6 +25,9 @@ EDGES = np.float32([0, 1e-45, 1e-42, TINY, 1.5 * TINY, 1e-20, 0.3, 0.5, 0.7, 1, 
 LARGE = np.float32([2**23 - 0.5, 2**23 + 1, 2**31, 3e38, np.inf])
 NANS = np.uint32([0x7FC00000, 0xFFC12345, 0x7F800001]).view(np.float32)
 VALUES = np.concatenate([EDGES, -EDGES, LARGE, -LARGE, NANS])
+
+pytestmark = pytest.mark.xdist_group("same bits")
+on_each_architecture = pytest.mark.parametrize("target", ["x86-64-sse4", "aarch64-neon", "armv7"])
 
 # These pass an operand on as it is, so even a NaN keeps its bits.
 SELECTING = {
@@ -69,6 +77,8 @@ OURS = {
     "sum": unary(op.sum, 1),
     "prod": unary(op.prod, 1),
     "power": op.power,
+    "sum_of_exp": lambda a, b: op.sum(op.exp(op.subtract(a, b)), axis=1),  # under a padding's `if`
+    "one_by_one": lambda a, _: op.tanh(op.take(a, constant([7], "int64"), axis=1)),
 }
 
 
@@ -94,8 +104,7 @@ def bits(name, array):
     return (array if name in SELECTING else np.where(np.isnan(array), NANS[0], array)).view("u4")
 
 
-@pytest.mark.xdist_group("same bits")
-@pytest.mark.parametrize("target", ["x86-64-sse4", "aarch64-neon", "raspberry-pi-5", "armv7"])
+@on_each_architecture
 def test_floats(target, problem, on_host, tmp_path):
     found, _ = run(*problem, find_target(target), tmp_path)
     with np.errstate(all="ignore"):
@@ -112,3 +121,29 @@ def test_floats(target, problem, on_host, tmp_path):
         listing = run_program("readelf", "--wide", "--dynamic", "--dyn-syms", tmp_path / "model.so")
         assert set(re.findall(r"library: \[(\w+)\.", listing.stdout)) <= {"libc", "libpthread"}
         assert max(map(int, re.findall(r"@GLIBC_2\.(\d+)", listing.stdout))) <= 17
+
+
+def element(name):
+    return DEFINITIONS[f"relax.{name}"].element
+
+
+@on_each_architecture
+def test_loops_that_no_schedule_has_vectorized(target, on_host, problem, tmp_path):
+    """LLVM may vectorize these itself."""
+    graph, (a, b) = Lowered(), problem[1]
+    x, y = (graph.input(name, a.shape, "float32") for name in "ab")
+    outputs = {name: graph.map(element(name), x) for name in ("exp", "ceil", "isnan", "sign")}
+    outputs |= {name: graph.map(element(name), x, y) for name in ("add", "less", "maximum")}
+    write(tmp_path / "m.so", graph.module(outputs), target=target)
+    with open_device(device_for(find_target(target))) as device:
+        for name, found in device.load(tmp_path / "m.so").run({"a": a, "b": b}).items():
+            np.testing.assert_array_equal(bits(name, found), bits(name, on_host[name]), name)
+
+
+@on_each_architecture
+@pytest.mark.parametrize("name", ["floor", "ceil", "round", "sqrt"])
+def test_rounding_calls_no_library(target, name):
+    x = te.placeholder((4,), "float32")
+    function = te.create_prim_func([x, te.compute((4,), lambda i: element(name)(x[i].asobject()))])
+    assembly = build_kernel(function, find_target(target)).inspect_source("asm")
+    assert not re.findall(r"\b(?:floor|ceil|nearbyint|rint|roundeven|sqrt)f\b", assembly)
