@@ -37,4 +37,6 @@ def cuts_of(sch: s_tir.Schedule, block: SBlockRV, axis: int) -> list[int]:
     body = sch.get(block)
     rank = len(body.writes[0].region)
     cuts = [int(number) for number in body.annotations.get(CUTS, [])]
-    return [position for along, position in zip(cuts[::2], cuts[1::2]) if along % rank == axis % rank]
+    return [
+        position for along, position in zip(cuts[::2], cuts[1::2]) if along % rank == axis % rank
+    ]

@@ -2,7 +2,7 @@
 
 TVM makes a whole loop scalar if a split leaves a remainder, or if it holds a condition on the lane.
 So a schedule only marks the loop, and afterwards it is cut into strips: runs of whole vectors, and
-a shorter vector before each cut and at the end.
+shorter ones before each cut and at the end.
 """
 
 from collections.abc import Iterable, Iterator
@@ -38,14 +38,38 @@ def cut_into_strips(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tir
 
 def _strips(loop: tirx.For) -> Iterator[tirx.Stmt]:
     lanes, vector = int(loop.annotations[_LANES]), partial(as_vector, loop.body, loop.loop_var)
+    repeatable = not _accumulates(loop.body)
     for start, end in pairwise(map(int, loop.annotations[_CUTS])):
         whole, rest = divmod(end - start, lanes)
         if whole:
             strip = tirx.Var("strip", "int32")
             kind = loop.kind if whole > 1 else tirx.ForKind.SERIAL
             yield tirx.For(strip, 0, whole, kind, vector(start + strip * lanes, lanes))
-        if rest:
-            yield vector(end - rest, rest)
+        yield from (vector(*tail) for tail in _tails(start, end, rest, repeatable))
+
+
+def _tails(start: int, end: int, rest: int, repeatable: bool) -> Iterator[tuple[int, int]]:
+    """The starts and lengths of vectors over the last `rest` positions.
+
+    Lengths are powers of two, since LLVM may take others apart lane by lane. Where doing a position
+    twice is harmless, the last vector reaches back in place of several short ones.
+    """
+    while rest:
+        length = 1 << rest.bit_length() - 1
+        if repeatable and length < rest and 2 * length <= end - start and rest > 1.5 * length:
+            length *= 2
+        yield min(end - rest, end - length), length
+        rest = max(0, rest - length)
+
+
+def _accumulates(body: tirx.Stmt) -> bool:
+    read, written = set(), set()
+    notes = [
+        (ir.TensorLoad, lambda load: read.add(load.source)),
+        (tirx.BufferStore, lambda store: written.add(store.buffer)),
+    ]
+    tvm_ffi.structural_walk(body, notes)
+    return bool(read & written)
 
 
 def as_vector(body: tirx.Stmt, var: ir.Var, start: ir.Expr | int, length: int) -> tirx.Stmt:

@@ -15,6 +15,8 @@ from qcompile.targets import Target
 
 # Sums in flight that hide the instruction's latency.
 _LATENCY = 10
+# Sums of so few steps are unrolled whole.
+_UNROLLED_STEPS = 8
 # Pixels whose addresses fit the general registers, where they are not evenly spaced.
 _ADDRESSES = 8
 # Below this, waking a second thread costs more than it saves.
@@ -53,8 +55,11 @@ def register_tiles(dot: Dot, target: Target) -> list[tuple[int, int]]:
     return [(pixels, vectors) for pixels, vectors in sizes if (pixels + 1) * vectors <= spare]
 
 
-def step_cost(pixels: int, vectors: int) -> float:
+def step_cost(pixels: int, vectors: int, steps: float = math.inf) -> float:
     """Of one step of a register tile, for each of its sums. Weights come from further away."""
+    if steps <= _UNROLLED_STEPS:
+        # Successive tiles overlap, which hides latency, and LLVM spills the activations of many.
+        return 1 + 1 / vectors / 4 + (pixels > 4) / 2
     products = max(pixels * vectors, _LATENCY, pixels + vectors)
     return (products + 0.25 * pixels + 0.75 * vectors + 0.5) / (pixels * vectors)
 
@@ -72,7 +77,7 @@ def default_tiling(
     best: tuple[float, Tiling] | None = None
     for pixels, vectors in register_tiles(dot, target):
         vector_cost, panel = (
-            steps * step_cost(pixels, vectors) + 1 + 4 / pixels,
+            steps * step_cost(pixels, vectors, steps) + 1 + 4 / pixels,
             vectors * dot.lanes,
         )
         pixel_cost, block = min(

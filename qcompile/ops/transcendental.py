@@ -110,18 +110,17 @@ def tanh(x: ir.Expr) -> ir.Expr:
 
 
 def erf(x: ir.Expr) -> ir.Expr:
-    """Taylor's series below 1; above, Abramowitz and Stegun's 7.1.26, good to 1.5e-7."""
-    terms = [
-        2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in range(10)
-    ]
-    tail = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    """Minimax fits: of erf(a) / a in a**2 below 1, and of erfc(a)**(1 / 8) in a - 1.5 up to 4."""
+    near = [1.1283791, -0.37612325, 0.1128018, -0.0267113, 4.917536e-3, -5.6313525e-4]
+    far = [0.6550383, -0.28729957, -0.010082452, 0.020727498, -5.3972675e-4, -1.1211005e-3]
+    far += [1.4987764e-4]
 
-    def of_magnitude(a: ir.Expr, square: ir.Expr) -> ir.Expr:
-        t = f32(1) / (f32(1) + product(a, f32(0.3275911)))
-        far = f32(1) - product(let(t, lambda t: _polynomial(t, tail)), exp(negative(square)))
-        return tirx.Select(a < f32(1), product(a, _polynomial(square, terms)), far)
+    def squared(value: ir.Expr) -> ir.Expr:
+        return let(value, lambda v: product(v, v))
 
-    def of_any(v: ir.Expr) -> ir.Expr:
-        return let(tirx.abs(v), lambda a: let(product(a, a), lambda sq: of_magnitude(a, sq)))
+    def of_magnitude(a: ir.Expr) -> ir.Expr:
+        root = let(smaller(a, f32(4)) - f32(1.5), lambda t: _polynomial(t, far))
+        small = product(a, let(product(a, a), lambda square: _polynomial(square, near)))
+        return tirx.Select(a < f32(1), small, f32(1) - squared(squared(squared(root))))
 
-    return let(x, lambda v: with_sign_of(v, of_any(v)))
+    return let(x, lambda v: with_sign_of(v, let(tirx.abs(v), of_magnitude)))

@@ -106,11 +106,13 @@ def _separated(path, codes):
     return model
 
 
-def compile_layers(path, oracle, folder):
+def compile_layers(path, oracle, folder, **options):
     """One library that holds every layer."""
     codes = {name: oracle.values[name] for name in oracle.codes}
     onnx.save(_separated(path, codes), folder / "layers.onnx")
-    qcompile.compile(folder / "layers.onnx", folder / "layers.so", outputs=list(oracle.values))
+    qcompile.compile(
+        folder / "layers.onnx", folder / "layers.so", outputs=list(oracle.values), **options
+    )
     return qcompile.load(folder / "layers.so", threads=1)
 
 
