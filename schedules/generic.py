@@ -53,16 +53,24 @@ def _merge_axes(runs: Sequence[Sequence[int]], rank: int, shape: Shape) -> Shape
     return tuple(math.prod(aligned[axis] for axis in run) for run in runs)
 
 
+def _is_procedure(body: s_tir.SBlock) -> bool:
+    """Whether the block comes with its own loops, and so reads and writes only whole buffers."""
+    return not isinstance(body.body, tirx.BufferStore)
+
+
 def schedule(target: Target, sch: s_tir.Schedule) -> None:
     """Inlines what is neither a reduction nor an output, and gives the rest a loop nest each."""
     outputs = set(sch.mod["main"].params)
     kept = []
     for block in sch.get_child_blocks(sch.get_sblock("root")):
         body = sch.get(block)
+        if _is_procedure(body):
+            continue
         readers, cuts = sch.get_consumers(block), body.annotations.get(CUTS)
         # A reduction's loops cannot be cut where its input is pieced together.
         pieced = cuts and any(sch.get(reader).init is not None for reader in readers)
-        if body.init is not None or body.writes[0].source in outputs or pieced:
+        stored = pieced or any(_is_procedure(sch.get(reader)) for reader in readers)
+        if body.init is not None or body.writes[0].source in outputs or stored:
             kept.append(block)
             continue
         for reader in readers if cuts else ():

@@ -29,6 +29,8 @@ def _reasons(group: Group) -> Iterator[str]:
             yield "it looks up entries that are wider than a byte"
         if op_name(call) == "relax.divide" and "int" in dtype_of(var):
             yield "it divides integers, which vector units cannot"
+    if group.op in (ops.TOP_POSITIONS, ops.SUPPRESS):
+        yield "it ranks elements, in steps that depend on their values"
     if group.anchor is None or not group.shape:
         return
     source, attributes = shape_of(group.operands[0]), group.attributes

@@ -227,6 +227,33 @@ def _position(extreme, x, axis, keepdims):
     return extreme(x, axis=axis, keepdims=keepdims).astype(np.int64)
 
 
+def _top_positions(rows, count, largest):
+    def ranked(row):
+        keys = [(v != v, 0 if v != v else -v if largest else v) for v in row.tolist()]
+        return sorted(range(len(row)), key=keys.__getitem__)[:count]
+
+    return np.array([ranked(row) for row in rows], np.int32).reshape(len(rows), count)
+
+
+def _overlap(a, b):
+    areas = [np.prod(box[2:] - box[:2]) for box in (a, b)]
+    common = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0))
+    return common / (areas[0] + areas[1] - common) if min(areas) > 0 else 0
+
+
+def _suppress(scores, _, corners, count, per_class, lowest_score, most_overlap):
+    found = []
+    for label, column in enumerate(scores.T):
+        kept = []
+        for box in sorted(np.flatnonzero(column >= lowest_score), key=lambda box: -column[box]):
+            overlaps = (_overlap(corners[:, box], corners[:, other]) for other in kept)
+            if len(kept) < per_class and not any(each > most_overlap for each in overlaps):
+                kept.append(box)
+        found += [(box, label) for box in kept]
+    found.sort(key=lambda pair: -scores[pair])
+    return np.array((found + [(-1, -1)] * count)[:count], np.int32).T
+
+
 _SAME_IN_NUMPY = (  # noqa: SIM905
     "add subtract multiply negative abs floor ceil sqrt equal not_equal less less_equal greater "
     "greater_equal isnan logical_and logical_or logical_xor logical_not where"
@@ -281,5 +308,9 @@ OPS = {
     "qcompile.requantize_fixed": _requantize_fixed,
     "qcompile.requantize_float64": lambda sums, scale, zero: _to_codes(_away(sums * scale), zero),
     "qcompile.combine": _combine,
+    "qcompile.top_positions": _top_positions,
+    "qcompile.suppress": _suppress,
+    "qcompile.box_center": _in_float64(lambda x, scale, size, center: x / scale * size + center),
+    "qcompile.box_half_size": _in_float64(lambda x, scale, size: np.exp(x / scale) / 2 * size),
     "qcompile.lookup": lambda codes, table: table[codes.astype(np.uint8)],
 }

@@ -11,6 +11,7 @@ from qcompile.ops import (  # noqa: F401 (they fill DEFINITIONS)
     reduction,
 )
 from qcompile.ops.convolution import CONV2D, FLOAT_CONV2D, conv2d
+from qcompile.ops.detection import SUPPRESS, box_center, box_half_size, suppress
 from qcompile.ops.eight_bit.conversions import (
     dequantize_range,
     quantize_down_and_shrink_range,
@@ -50,6 +51,7 @@ from qcompile.ops.quantization import (
     requantize,
     widen_half,
 )
+from qcompile.ops.ranking import TOP_POSITIONS, top_positions
 from qcompile.ops.registry import DEFINITIONS
 from qcompile.ops.resampling import RESAMPLE, resample
 
@@ -67,6 +69,10 @@ __all__ = [
     "REQUANTIZE",
     "RESAMPLE",
     "SUM_POOL",
+    "SUPPRESS",
+    "TOP_POSITIONS",
+    "box_center",
+    "box_half_size",
     "conv2d",
     "dequantize",
     "dequantize_range",
@@ -94,5 +100,7 @@ __all__ = [
     "requantize_range",
     "resample",
     "sum_pool",
+    "suppress",
+    "top_positions",
     "widen_half",
 ]

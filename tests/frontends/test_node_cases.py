@@ -38,6 +38,7 @@ STATIC_INPUTS = {
     "Pad": [1, 3],
     "Resize": [1, 2, 3],
     "Slice": [1, 2, 3, 4],
+    "TopK": [1],
     "Upsample": [1],
 }
 # Parts of the names of cases that must be refused, and of the reason.

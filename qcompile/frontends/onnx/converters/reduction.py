@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from tvm import relax
 
 from qcompile.frontends.layers.normalization import mean
+from qcompile.frontends.layers.ranking import top_k
 from qcompile.frontends.onnx.node import Node, converts
 from qcompile.frontends.tensor import Tensor
 
@@ -59,3 +61,10 @@ def _position_of_extreme(node: Node) -> Tensor:
         return x.call(op, axis, keep)
     from_end = x.slice({axis: slice(None, None, -1)}).call(op, axis, keep)
     return from_end.constant(x.shape[axis] - 1) - from_end
+
+
+@converts("TopK")
+def _top_k(node: Node) -> tuple[Tensor, Tensor]:
+    count, largest = int(np.ravel(node.static(1, "k"))[0]), bool(node.attribute("largest", 1))
+    values, positions = top_k(node.input(), count, node.attribute("axis", -1), largest)
+    return values, positions.astype("int64")

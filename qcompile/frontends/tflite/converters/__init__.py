@@ -3,6 +3,7 @@
 from qcompile.frontends.tflite.converters import (  # noqa: F401 (they fill CONVERTERS)
     activations,
     arithmetic,
+    detection,
     images,
     indexing,
     products,

@@ -1,0 +1,77 @@
+"""The positions of the largest or smallest elements of each row."""
+
+from tvm import ir, relax, te, tirx
+from tvm.script.ir_builder import tirx as T
+
+from qcompile.errors import CompileError
+from qcompile.graph import Shape, dtype_of, shape_of
+from qcompile.ops.registry import Definition, call_op, define_op, extents
+from qcompile.ops.rounding import is_nan, scalar_type
+from qcompile.ops.serial import Heap, Variable, held, procedure, when
+
+TOP_POSITIONS = "qcompile.top_positions"
+
+# With fewer elements, waking a second thread costs more than it saves.
+_WORTH_THREADS = 8192
+
+
+def top_positions(rows: relax.Expr, count: int, largest: bool) -> relax.Call:
+    """The int32 positions of each row's best `count` elements, in order.
+
+    Of equal elements the earlier comes first, and NaN comes last.
+    """
+    return call_op(TOP_POSITIONS, rows, count=count, largest=largest)
+
+
+def merit(x: ir.Expr, largest: bool = True) -> ir.Expr:
+    """An integer that is larger for a better element. The two zeros have the same."""
+    if scalar_type(x) != "float32":
+        return x if largest else ~x
+    bits = tirx.reinterpret("int32", x)
+    size = bits & (2**31 - 1)
+    ordered = tirx.Select(bits < 0 if largest else bits >= 0, -size, size)
+    return tirx.Select(is_nan(x), tirx.min_value("int32"), ordered)
+
+
+def _top_positions_type(rows: relax.Expr, count: int, **_: object) -> tuple[Shape, str]:
+    shape = shape_of(rows)
+    if len(shape) != 2 or dtype_of(rows) == "bool":
+        raise CompileError(f"it needs rows of numbers, not {dtype_of(rows)} {list(shape)}")
+    if not 0 <= count <= shape[1]:
+        raise CompileError(f"it cannot take {count} of {shape[1]} elements")
+    return (shape[0], count), "int32"
+
+
+def _top_positions(rows: te.Tensor, count: int, largest: bool) -> te.Tensor:
+    """Keeps the best so far in a heap with the worst of them on top, and then sorts that."""
+    height, width = extents(rows)
+    loop = T.parallel if height > 1 and height * width >= _WORTH_THREADS else T.serial
+
+    def write(x: ir.Var, result: ir.Var) -> None:
+        with loop(0, height) as row:
+
+            def of(position: ir.Expr) -> ir.Expr:
+                return merit(x[row, position], largest)
+
+            def worse(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+                return tirx.any(of(a) < of(b), tirx.all(of(a) == of(b), a > b))
+
+            kept = Heap(result, worse, (row,))
+            with T.serial(0, count) as position:
+                kept[position] = position
+            kept.arrange(count)
+            bar = Variable(of(kept[0]))
+            with T.serial(count, width) as position, when(of(position) > bar.value):
+                kept.replace(0, position, count)
+                bar.set(of(kept[0]))
+            end = Variable(count - 1)
+            with T.While(end.value > 0):
+                worst = held(kept[0])
+                kept.replace(0, kept[end.value], end.value)
+                kept[end.value] = worst
+                end.set(end.value - 1)
+
+    return procedure("top_positions", (height, count), [rows], write)
+
+
+define_op(TOP_POSITIONS, _top_positions_type, Definition(_top_positions))
