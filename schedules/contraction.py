@@ -18,8 +18,7 @@ from functools import partial
 from tvm import ir, s_tir, te
 
 from qcompile.ops.registry import compute
-from qcompile.schedules import epilogue, staging
-from qcompile.schedules.dot import broadcast_intrinsic
+from qcompile.schedules import epilogue, register_tile, staging
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import dots_for
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
@@ -145,12 +144,19 @@ def _declare(
     def group_of(block: ir.Expr) -> ir.Expr | int:
         return block // (channels.blocks // geometry.groups) if geometry.groups > 1 else 0
 
+    def operand(*index: ir.Expr) -> ir.Expr:
+        band, block, r, s, p, position = index
+        return x(band, within(p), group_of(block), r, s, position)
+
+    shape = bands, channels.blocks, *runs.steps[:2], padded_pixels, runs.steps[2] * dot.depth
+    codes = register_tile.held(dot, shape, operand)
+
     def dots(band: ir.Expr, p: ir.Expr, block: ir.Expr, panel: ir.Expr, lane: ir.Expr) -> ir.Expr:
         r, s, step, k = axes = [te.reduce_axis((0, n)) for n in (*runs.steps, dot.depth)]
         weights = problem.weight_set(band // per_image)
         word = kernel.read(packed.words)(weights, block, panel, r, s, step, lane)
-        code = x(band, within(p), group_of(block), r, s, step * dot.depth + k)
-        return te.sum(code.astype(dot.word_type) * dot.part(word, k, dot.w_type), axes)
+        code = codes(band, block, r, s, p, step * dot.depth + k)
+        return te.sum(code.astype(dot.sum_type) * dot.part(word, k, dot.w_type), axes)
 
     raw = compute((bands, padded_pixels, *channels.shape), dots, "dots")
     if not operands.centers_weights:
@@ -190,17 +196,14 @@ def _schedule(
     dot, dots, sums = operands.dot, sch.get_sblock("dots"), sch.get_sblock("sums")
     band, pixel, block, panel, position, *steps, k = sch.get_loops(dots)
     tile, row = sch.split(pixel, [None, tiling.pixels])
-    vector, lane = sch.split(position, [None, dot.lanes])
     outer, inner = (block, tile) if tiling.blocks_outermost else (tile, block)
-    sch.reorder(outer, inner, panel, *steps, row, vector, lane, k)
+    sch.reorder(outer, inner, panel, *steps, row, position, k)
+    register_tile.hold(sch, dot)
     sch.reverse_compute_at(sums, panel, preserve_unit_loops=True)
     epilogue.attach_results(sch, result_count, inner, target)
     if staged:
         staging.schedule(sch, band if tiling.banded else None, target)
     if tiling.threaded:
         sch.parallel(band if tiling.banded else sch.fuse(band, outer, inner))
-    sch.unroll(row)
-    sch.unroll(vector)
     epilogue.unroll_tile(sch, sch.get_loops(sums)[-3:], dot.lanes)
-    sch.vectorize(sch.get_loops(sch.decompose_reduction(dots, steps[0]))[-1])
-    sch.tensorize(lane, broadcast_intrinsic(dot))
+    register_tile.schedule(sch, dot, len(steps))

@@ -41,7 +41,8 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     problem = problem_of(group)
     if problem is None or not problem.geometry.is_depthwise:
         return Declined()
-    candidates = (Operands(problem, dot) for dot in dots_for(program.target, problem.x_type))
+    dots = dots_for(program.target, problem.x_type)
+    candidates = (Operands(problem, dot) for dot in dots if not dot.shuffles)
     operands = next((each for each in candidates if each.centers_weights), None)
     if operands is None:
         return Declined("no instruction of the target takes its centered weights")
@@ -106,9 +107,10 @@ def _declare(
     reach, steps = window.reach(1, columns), _steps(geometry, dot)
     # The lanes that pad a block read on into the next channels, and their sums are dropped.
     length = reach * geometry.outputs + width - channels.block
-    narrow = str(operands.x_zero(kernel).ty)
+    # A word of one tap is staged as it is used.
+    dtype = dot.x_type if dot.depth == 1 else str(operands.x_zero(kernel).ty)
     staged = staging.stage(
-        kernel, operands, knobs.rows, length, narrow, repeat=geometry.group_outputs
+        kernel, operands, knobs.rows, length, dtype, repeat=geometry.group_outputs
     )
 
     def word(*index: ir.Expr) -> ir.Expr:

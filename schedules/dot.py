@@ -1,7 +1,7 @@
 """A dot-product instruction as data, and the tensor intrinsics that follow from it.
 
-Every such instruction works on 32-bit words: a word holds `depth` operands, and each lane adds the
-products of one word of activations and one word of weights to its sum.
+Every such instruction works on words: a word holds `depth` operands, and each lane adds the
+products of one word of activations and one word of weights to its 32-bit sum.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,6 +23,10 @@ class Dot:
     w_type: str
     emit: Callable[[ir.Expr, ir.Expr, ir.Expr], ir.Expr]  # vectors of sums, x words and w words
     temporaries: int = 0  # registers that it needs besides its operands
+    word_bytes: int = 4
+    pixels: int = 1  # that share a register of sums, each with an equal run of its lanes
+    held_words: int = 0  # adjacent words of a pixel that one load can hold for as many steps
+    shuffles: bool = False  # whether it takes a vector operation to put activations in place
 
     @property
     def bits(self) -> int:
@@ -30,23 +34,28 @@ class Dot:
 
     @property
     def depth(self) -> int:
-        return 32 // self.bits
+        return 8 * self.word_bytes // self.bits
+
+    @property
+    def sum_type(self) -> str:
+        return "float32" if self.x_type == "float32" else "int32"
 
     @property
     def word_type(self) -> str:
-        """The type of a word, and of a sum."""
-        return "float32" if self.x_type == "float32" else "int32"
+        return self.x_type if self.depth == 1 else f"int{8 * self.word_bytes}"
 
     def word(self, operands: Sequence[ir.Expr]) -> ir.Expr:
         """Up to `depth` operands in one word, the first lowest."""
         if self.depth == 1:
-            return operands[0]
-        unsigned = (operand.astype(f"uint{self.bits}").astype("int32") for operand in operands)
-        return reduce(or_, (part << (k * self.bits) for k, part in enumerate(unsigned)))
+            return operands[0].astype(self.word_type)
+        unsigned = (each.astype(f"uint{self.bits}").astype(self.word_type) for each in operands)
+        shifts = (tirx.const(k * self.bits, self.word_type) for k in range(self.depth))
+        return reduce(or_, (part << shift for part, shift in zip(unsigned, shifts)))
 
     def part(self, word: ir.Expr, k: ir.Expr, dtype: str) -> ir.Expr:
         """Operand `k` of a word, widened to the type of a sum."""
-        return word if self.depth == 1 else (word >> (k * self.bits)).astype(dtype).astype("int32")
+        operand = word if self.depth == 1 else (word >> (k * self.bits)).astype(dtype)
+        return operand.astype(self.sum_type)
 
 
 @cache
@@ -68,7 +77,7 @@ def broadcast_intrinsic(dot: Dot) -> str:
         return tirx.Broadcast(tirx.reinterpret(dot.word_type, run), dot.lanes)
 
     def operand(x: tirx.Buffer, _: ir.Expr, k: ir.Expr) -> ir.Expr:
-        return x.vload([k]).astype(dot.word_type)
+        return x.vload([k]).astype(dot.sum_type)
 
     return _register("broadcast", dot, dot.depth, dot.x_type, operand, words)
 
@@ -86,6 +95,51 @@ def lanewise_intrinsic(dot: Dot) -> str:
     return _register("lanewise", dot, dot.lanes, dot.word_type, operand, words)
 
 
+@cache
+@no_type_check
+def matrix_intrinsic(dot: Dot) -> str:
+    """The name of the intrinsic whose lanes are those of two pixels by two channels."""
+    depth, word, x_type = dot.depth, dot.word_type, dot.x_type
+
+    def words(x: tirx.Buffer) -> ir.Expr:
+        runs = [x.vload([pixel, 0], f"{x_type}x{depth}") for pixel in range(2)]
+        return tirx.Shuffle([tirx.reinterpret(word, run) for run in runs], [0, 1])
+
+    def product(x: tirx.Buffer, w: tirx.Buffer, p: ir.Expr, c: ir.Expr, k: ir.Expr) -> ir.Expr:
+        return x.vload([p, k]).astype("int32") * dot.part(w.vload([c]), k, dot.w_type)
+
+    @T.prim_func(s_tir=True)
+    def meaning(
+        x: T.Buffer((2, depth), x_type, offset_factor=1),
+        w: T.Buffer((2,), word, offset_factor=1),
+        sums: T.Buffer((2, 2), "int32", offset_factor=1),
+    ) -> None:
+        with T.sblock("root"):
+            T.reads(sums[0:2, 0:2], x[0:2, 0:depth], w[0:2])
+            T.writes(sums[0:2, 0:2])
+            for pixel, channel, term in T.grid(2, 2, depth):
+                with T.sblock("update"):
+                    p, c, k = T.axis.remap("SSR", [pixel, channel, term])
+                    sums[p, c] = sums[p, c] + product(x, w, p, c, k)
+
+    @T.prim_func(s_tir=True)
+    def code(
+        x: T.Buffer((2, depth), x_type, offset_factor=1),
+        w: T.Buffer((2,), word, offset_factor=1),
+        sums: T.Buffer((2, 2), "int32", offset_factor=1),
+    ) -> None:
+        with T.sblock("root"):
+            T.reads(sums[0:2, 0:2], x[0:2, 0:depth], w[0:2])
+            T.writes(sums[0:2, 0:2])
+            sums[0, T.ramp(0, 1, 4)] = dot.emit(
+                sums[0, T.ramp(0, 1, 4)], words(x), w[T.ramp(0, 1, 2)]
+            )
+
+    name = f"qcompile.{dot.name}.matrix"
+    s_tir.TensorIntrin.register(name, meaning, code, override=True)
+    return name
+
+
 @no_type_check
 def _register(
     kind: str,
@@ -95,13 +149,13 @@ def _register(
     operand: Callable[[tirx.Buffer, ir.Expr, ir.Expr], ir.Expr],
     words: Callable[[tirx.Buffer], ir.Expr],
 ) -> str:
-    n, depth, word = dot.lanes, dot.depth, dot.word_type
+    n, depth, word, total = dot.lanes, dot.depth, dot.word_type, dot.sum_type
 
     @T.prim_func(s_tir=True)
     def meaning(
         x: T.Buffer((x_size,), x_type, offset_factor=1),
         w: T.Buffer((n,), word, offset_factor=1),
-        sums: T.Buffer((n,), word, offset_factor=1),
+        sums: T.Buffer((n,), total, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
             T.reads(sums[0:n], x[0:x_size], w[0:n])
@@ -111,7 +165,7 @@ def _register(
                     # A schedule drops an axis of one term from the block that it matches.
                     if depth == 1:
                         i = T.axis.spatial(n, lane)
-                        sums[i] = sums[i] + operand(x, i, 0) * w[i]
+                        sums[i] = sums[i] + operand(x, i, 0) * dot.part(w[i], 0, dot.w_type)
                     else:
                         i, k = T.axis.remap("SR", [lane, term])
                         sums[i] = sums[i] + operand(x, i, k) * dot.part(w[i], k, dot.w_type)
@@ -120,7 +174,7 @@ def _register(
     def code(
         x: T.Buffer((x_size,), x_type, offset_factor=1),
         w: T.Buffer((n,), word, offset_factor=1),
-        sums: T.Buffer((n,), word, offset_factor=1),
+        sums: T.Buffer((n,), total, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
             T.reads(sums[0:n], x[0:x_size], w[0:n])

@@ -11,4 +11,6 @@ def dots_for(target: Target, dtype: str) -> list[Dot]:
     """The target's instructions for operands of `dtype`, best first."""
     if dtype == "float32":
         return [float_dot(target.vector_bytes // 4)]
-    return [DOTS[name] for name in target.instructions]
+    dots = [DOTS[name] for name in target.instructions]
+    # Of two that are as deep, the one that takes the codes as they are saves a copy.
+    return sorted(dots, key=lambda dot: (dot.depth, dot.x_type) != (dots[0].depth, dtype))

@@ -1,15 +1,26 @@
 """From a scheduled function to flat, vectorized loops for one target."""
 
+from collections.abc import Callable
+
 import tvm
 from tvm import s_tir, tirx
+from tvm.tirx.transform import LowerIntrin
 
 from qcompile.schedules.arm.armv7_floats import exact_floats
+from qcompile.schedules.arm.peepholes import AARCH64, ARMV7, peepholes
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
 from qcompile.schedules.strips import cut_into_strips
 from qcompile.schedules.transposes import transpose_tiles
 from qcompile.schedules.x86.narrowing import pack_saturations
 from qcompile.schedules.x86.tables import shuffle_tables
 from qcompile.targets import Target
+
+# Each architecture's last passes, for its size of registers.
+_FINISHING: dict[str, Callable[[int], list[tvm.transform.Pass]]] = {
+    "x86_64": lambda size: [LowerIntrin(), pack_saturations(size), shuffle_tables(size)],
+    "aarch64": lambda _: [LowerIntrin(), *peepholes(AARCH64)],
+    "armv7": lambda _: [exact_floats, LowerIntrin(), *peepholes(ARMV7)],
+}
 
 
 def lowering(target: Target) -> tvm.transform.Pass:
@@ -18,7 +29,6 @@ def lowering(target: Target) -> tvm.transform.Pass:
     `StorageRewrite` and `CommonSubexprElim` are left out: they hoist buffers and values out of
     their stage, and LLVM does their work anyway.
     """
-    x86 = target.triple.startswith("x86_64")
     return tvm.transform.Sequential(
         [
             s_tir.transform.CanonicalizeLoop(),
@@ -41,12 +51,6 @@ def lowering(target: Target) -> tvm.transform.Pass:
             tirx.transform.StmtSimplify(),
             tirx.transform.RemoveNoOp(),
             s_tir.transform.RewriteUnsafeSelect(),
-            *([exact_floats] if target.architecture == "armv7" else []),
-            tirx.transform.LowerIntrin(),
-            *(
-                [pack_saturations(target.vector_bytes), shuffle_tables(target.vector_bytes)]
-                if x86
-                else []
-            ),
+            *_FINISHING[target.architecture](target.vector_bytes),
         ]
     )

@@ -17,6 +17,8 @@ from qcompile.targets import Target
 _LATENCY = 10
 # Sums of so few steps are unrolled whole.
 _UNROLLED_STEPS = 8
+# Registers for weights that are used once, so that a load can run ahead of its use.
+_PASSING = 2
 # Pixels whose addresses fit the general registers, where they are not evenly spaced.
 _ADDRESSES = 8
 # Below this, waking a second thread costs more than it saves.
@@ -49,19 +51,26 @@ def block_cost(outputs: int, block: int, panel: int, vector_cost: float, target:
 
 
 def register_tiles(dot: Dot, target: Target) -> list[tuple[int, int]]:
-    """The pixels and vectors of each tile whose sums, weights and one activation fit registers."""
-    spare = target.vector_registers - 1 - dot.temporaries
-    sizes = ((pixels, vectors) for vectors in range(1, 9) for pixels in range(1, 17))
-    return [(pixels, vectors) for pixels, vectors in sizes if (pixels + 1) * vectors <= spare]
+    """The pixels and vectors of each tile whose sums and operands fit the registers."""
+
+    def registers(pixels: int, vectors: int) -> int:
+        sums = pixels * vectors * 4 * dot.lanes // target.vector_bytes
+        # Where every pixel's activations are held, the weights pass through instead.
+        held = pixels + dot.shuffles * pixels // dot.pixels
+        return sums + (held + _PASSING if dot.held_words else vectors + 1) + dot.temporaries
+
+    sizes = ((p, v) for v in range(1, 9) for p in range(dot.pixels, 17, dot.pixels))
+    return [size for size in sizes if registers(*size) <= target.vector_registers]
 
 
-def step_cost(pixels: int, vectors: int, steps: float = math.inf) -> float:
+def step_cost(dot: Dot, pixels: int, vectors: int, steps: float = math.inf) -> float:
     """Of one step of a register tile, for each of its sums. Weights come from further away."""
-    if steps <= _UNROLLED_STEPS:
+    if steps <= _UNROLLED_STEPS and not dot.held_words:
         # Successive tiles overlap, which hides latency, and LLVM spills the activations of many.
         return 1 + 1 / vectors / 4 + (pixels > 4) / 2
-    products = max(pixels * vectors, _LATENCY, pixels + vectors)
-    return (products + 0.25 * pixels + 0.75 * vectors + 0.5) / (pixels * vectors)
+    products = max(pixels * vectors, _LATENCY, pixels + vectors) + dot.shuffles * pixels / 2
+    loads = pixels / (dot.held_words or 1)
+    return (products + 0.25 * loads + 0.75 * vectors + 0.5) / (pixels * vectors)
 
 
 @cache
@@ -69,7 +78,7 @@ def default_tiling(
     geometry: Geometry, dot: Dot, steps: int, staged: bool, target: Target, threads: int
 ) -> Tiling:
     """The cheapest tiling for sums of `steps` words, by a model of padding, balance and traffic."""
-    weight_bytes = 4 * steps * geometry.outputs
+    weight_bytes = dot.word_bytes * steps * geometry.outputs
     row_bytes = geometry.width * geometry.inputs * dot.bits // 8
     blocks = divisors(geometry.group_outputs)
     # Whichever operand the threads do not share out, each of them fetches whole.
@@ -77,7 +86,7 @@ def default_tiling(
     best: tuple[float, Tiling] | None = None
     for pixels, vectors in register_tiles(dot, target):
         vector_cost, panel = (
-            steps * step_cost(pixels, vectors, steps) + 1 + 4 / pixels,
+            steps * step_cost(dot, pixels, vectors, steps) + 1 + 4 / pixels,
             vectors * dot.lanes,
         )
         pixel_cost, block = min(

@@ -17,8 +17,8 @@ from operator import add
 from tvm import ir, s_tir, te, tirx
 
 from qcompile.ops.registry import compute
-from qcompile.schedules import epilogue, generic, staging
-from qcompile.schedules.dot import Dot, broadcast_intrinsic
+from qcompile.schedules import epilogue, generic, register_tile, staging
+from qcompile.schedules.dot import Dot
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import dots_for
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
@@ -87,7 +87,7 @@ def default_knobs(geometry: Geometry, dot: Dot, target: Target, threads: int) ->
         block = max(size for size in sizes if size <= max(panel, target.vector_bytes))
         padded = round_up(in_band, tiles)
         weights_stay = 32 * geometry.inputs * geometry.outputs <= target.l2_bytes / 2
-        cost = bands * (padded * step_cost(tiles, vectors) + (0.5 if weights_stay else 3))
+        cost = bands * (padded * step_cost(dot, tiles, vectors) + (0.5 if weights_stay else 3))
         cost *= 1 + 0.03 * math.log2(max(1, 64 * padded * block / target.l1_bytes))
         threaded = cost * 2 * geometry.inputs * geometry.outputs > PARALLEL_COST * dot.lanes
         shared = 1.08 * imbalance(bands * geometry.outputs // block, threads)
@@ -171,15 +171,20 @@ def _declare(
 
     spreads = compute((bands, 4, 4, tiles, inputs), spread, "spreads")
 
+    def operand(*index: ir.Expr) -> ir.Expr:
+        band, i, j, run, row, c = index
+        return spreads(band, i, j, te.min(run * knobs.tiles + row, tiles - 1), c)
+
+    runs = math.ceil(tiles / knobs.tiles)
+    codes = register_tile.held(dot, (bands, 4, 4, runs, knobs.tiles, inputs), operand)
+
     def dots(*index: ir.Expr) -> ir.Expr:
         band, block, i, j, panel, run, row, lane = index
         step, k = axes = [te.reduce_axis((0, n)) for n in (inputs // dot.depth, dot.depth)]
-        tile = te.min(run * knobs.tiles + row, tiles - 1)
-        x = spreads(band, i, j, tile, step * dot.depth + k).astype("int32")
+        x = codes(band, i, j, run, row, step * dot.depth + k).astype("int32")
         word = kernel.read(packed.words)(0, block, panel, i, j, step, lane)
         return te.sum(x * dot.part(word, k, dot.w_type), axes)
 
-    runs = math.ceil(tiles / knobs.tiles)
     shape = bands, channels.blocks, 4, 4, channels.panels, runs, knobs.tiles, channels.panel
     raw = compute(shape, dots, "dots")
     products = compute(shape, lambda *index: raw(*index), "products")
@@ -222,6 +227,10 @@ def _schedule(target: Target, dot: Dot, knobs: Knobs, sch: s_tir.Schedule) -> No
     sch.compute_at(dots, run, preserve_unit_loops=True)
     epilogue.unroll_tile(sch, stored, dot.lanes)
 
+    row, position, step, _ = sch.get_loops(dots)[-4:]
+    sch.reorder(step, row, position)
+    register_tile.hold(sch, dot)
+
     if knobs.banded:
         sch.compute_at(spreads, band, preserve_unit_loops=True)
     *_, i, j, tile, channel = loops = sch.get_loops(spreads)
@@ -238,10 +247,4 @@ def _schedule(target: Target, dot: Dot, knobs: Knobs, sch: s_tir.Schedule) -> No
 
     if knobs.threaded:
         sch.parallel(band if knobs.banded else sch.fuse(band, block))
-    row, position, step, _ = sch.get_loops(dots)[-4:]
-    vector, lane = sch.split(position, [None, dot.lanes])
-    sch.reorder(step, row, vector, lane)
-    sch.unroll(row)
-    sch.unroll(vector)
-    sch.vectorize(sch.get_loops(sch.decompose_reduction(dots, step))[-1])
-    sch.tensorize(lane, broadcast_intrinsic(dot))
+    register_tile.schedule(sch, dot, 1)

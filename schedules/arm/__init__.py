@@ -1,14 +1,59 @@
-"""The dot-product instructions of ARM."""
+"""The dot-product instructions of ARM.
+
+NEON's usual shortcut, adding two products of bytes in 16 bits, is absent: -128 by -128 overflows.
+"""
 
 from tvm import ir, tirx
 
 from qcompile.schedules.dot import Dot
+from qcompile.schedules.vectors import joined, pieces
 
 
-def _mla(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
-    """Multiplies the halves of the words as 32-bit lanes, which any NEON unit can."""
-    half = tirx.Broadcast(tirx.const(16, "int32"), 4)
-    return sums + ((x << half) >> half) * ((w << half) >> half) + (x >> half) * (w >> half)
+def _call(name: str, dtype: str, *operands: ir.Expr) -> ir.Expr:
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", *operands)
 
 
-DOTS = (Dot("mla.128", 4, "int16", "int16", _mla, temporaries=4),)
+def _bytes(words: ir.Expr, count: int) -> ir.Expr:
+    return tirx.reinterpret(f"int8x{count}", words)
+
+
+def _smlal(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+    """With `smlal2` for the upper half, since an in-order core stalls on every load."""
+    halves = zip(pieces(w, 4), pieces(x, 4))
+    return sums + joined([_call("aarch64.neon.smull", "int32x4", *half) for half in halves], 8)
+
+
+def _vmlal(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+    return sums + _call("arm.neon.vmulls", "int32x4", w, x)
+
+
+def _pairs(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+    """Twice as fast as `smlal` on a core that multiplies in one unit and adds in another."""
+    products = _call("aarch64.neon.smull", "int16x8", _bytes(w, 8), _bytes(x, 8))
+    return sums + _call("aarch64.neon.saddlp", "int32x4", products)
+
+
+def _sdot(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+    """On two registers, so that a depthwise layer has whole half-registers of bytes to zip."""
+    halves = (
+        _call("aarch64.neon.sdot", "int32x4", total, _bytes(a, 16), _bytes(b, 16))
+        for total, a, b in zip(pieces(sums, 4), pieces(w, 4), pieces(x, 4))
+    )
+    return joined(list(halves), 8)
+
+
+def _matrix(name: str, x_type: str) -> Dot:
+    def emit(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+        return _call(f"aarch64.neon.{name}", "int32x4", sums, _bytes(x, 16), _bytes(w, 16))
+
+    return Dot(name, 4, x_type, "int8", emit, word_bytes=8, pixels=2, held_words=2, shuffles=True)
+
+
+DOTS = (
+    _matrix("smmla", "int8"),
+    _matrix("usmmla", "uint8"),
+    Dot("sdot", 8, "int8", "int8", _sdot, 2, held_words=4),
+    Dot("smull+sadalp", 4, "int8", "int8", _pairs, 2, word_bytes=2, held_words=4, shuffles=True),
+    Dot("smlal", 8, "int16", "int16", _smlal, word_bytes=2, held_words=8),
+    Dot("vmlal", 4, "int16", "int16", _vmlal, word_bytes=2, held_words=4),
+)

@@ -3,10 +3,10 @@
 LLVM clamps and narrows each register by itself, in three times as many instructions.
 """
 
-import numpy as np
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
+
+from qcompile.schedules.vectors import element_of, lane_count, peephole, saturated
 
 _PREFIXES = {16: "llvm.x86.sse2.{}.128", 32: "llvm.x86.avx2.{}", 64: "llvm.x86.avx512.{}.512"}
 _PART_BYTES = 16  # packs work on each such part of a register by itself
@@ -16,47 +16,20 @@ def pack_saturations(vector_bytes: int) -> tvm.transform.Pass:
     """The pass over vectorized code, for registers of that size."""
 
     def replace(cast: tirx.Cast) -> ir.Expr:
-        widened = isinstance(cast.value, tirx.Cast) and _saturated(cast.value) is not None
+        widened = isinstance(cast.value, tirx.Cast) and saturated(cast.value) is not None
         if widened and cast.ty == cast.value.value.ty:
             return cast.value.value
-        value, register = _saturated(cast), vector_bytes // 4
-        if value is None or _lanes(value) not in range(register, 4 * register + 1, register):
+        value, register = saturated(cast), vector_bytes // 4
+        if value is None or lane_count(value) not in range(register, 4 * register + 1, register):
             return cast
         name = tirx.Var("wide", value.ty)
-        return tirx.Let(name, value, _pack(name, _element(cast), vector_bytes))
+        return tirx.Let(name, value, _pack(name, element_of(cast), vector_bytes))
 
-    @tirx.transform.prim_func_pass(opt_level=0, name="PackSaturations")
-    def run(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
-        body = tvm_ffi.structural_map(function.body, [(tirx.Cast, replace)], order="pre")
-        return function.with_body(body)
-
-    return run
-
-
-def _element(value: ir.Expr) -> str:
-    return str(value.ty).partition("x")[0]
-
-
-def _lanes(value: ir.Expr) -> int:
-    return int(value.ty.dtype.lanes)
-
-
-def _saturated(cast: tirx.Cast) -> ir.Expr | None:
-    """x, if `cast` is the byte max(min(x, highest), lowest) of an int32 vector."""
-    if _element(cast) not in ("uint8", "int8") or _element(cast.value) != "int32":
-        return None
-    limits, value = np.iinfo(_element(cast)), cast.value
-    for kind, limit in (tirx.Max, limits.min), (tirx.Min, limits.max):
-        if not isinstance(value, kind) or not isinstance(value.b, tirx.Broadcast):
-            return None
-        if not isinstance(value.b.value, tirx.IntImm) or int(value.b.value) != limit:
-            return None
-        value = value.a
-    return value
+    return peephole("PackSaturations", tirx.Cast, replace)
 
 
 def _pack(wide: ir.Expr, dtype: str, vector_bytes: int) -> ir.Expr:
-    lanes, count = vector_bytes // 4, _lanes(wide)
+    lanes, count = vector_bytes // 4, lane_count(wide)
 
     def call(mnemonic: str, result: str, *operands: ir.Expr) -> ir.Expr:
         name = _PREFIXES[vector_bytes].format(mnemonic)

@@ -6,6 +6,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from qcompile.schedules.vectors import table_codes
+
 _SHUFFLES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 _ROW = 16
 
@@ -14,7 +16,7 @@ def shuffle_tables(vector_bytes: int) -> tvm.transform.Pass:
     """The pass over vectorized code, for registers of that size."""
 
     def replace(load: ir.TensorLoad) -> ir.Expr:
-        codes = _codes(load)
+        codes = table_codes(load)
         if codes is None or not _ROW // 2 <= codes.ty.dtype.lanes <= vector_bytes:
             return load
         return _look_up(load, codes)
@@ -24,16 +26,6 @@ def shuffle_tables(vector_bytes: int) -> tvm.transform.Pass:
         return function.with_body(tvm_ffi.structural_map(function.body, [(ir.TensorLoad, replace)]))
 
     return run
-
-
-def _codes(load: ir.TensorLoad) -> ir.Expr | None:
-    """The bytes whose bit patterns a load from a table of 256 bytes has as its indices."""
-    table, index = load.source, load.indices[0]
-    if table.dtype.bits != 8 or [int(extent) for extent in table.shape] != [256]:
-        return None
-    if not isinstance(index, tirx.Cast) or not str(index.value.ty).startswith("uint8x"):
-        return None
-    return index.value
 
 
 def _look_up(load: ir.TensorLoad, codes: ir.Expr) -> ir.Expr:

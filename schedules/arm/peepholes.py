@@ -1,0 +1,138 @@
+"""NEON instructions for patterns in vectorized code that LLVM leaves long, or scalar."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import tvm
+from tvm import ir, tirx
+
+from qcompile.ops.rounding import let
+from qcompile.schedules.vectors import (
+    element_of,
+    is_all,
+    joined,
+    lane_count,
+    peephole,
+    pieces,
+    saturated,
+    table_codes,
+)
+
+
+@dataclass(frozen=True)
+class Neon:
+    """One architecture's names for the intrinsics."""
+
+    prefix: str
+    narrow: str
+    narrow_to_unsigned: str
+    doubled_high_half: str
+    look_up: str  # in four registers; a lane whose index is beyond them keeps its value
+    table_lanes: int
+
+    def call(self, name: str, dtype: str, *operands: ir.Expr) -> ir.Expr:
+        return tirx.call_llvm_pure_intrin(dtype, f"llvm.{self.prefix}.neon.{name}", *operands)
+
+
+AARCH64 = Neon("aarch64", "sqxtn", "sqxtun", "sqdmulh", "tbx4", 16)
+ARMV7 = Neon("arm", "vqmovns", "vqmovnsu", "vqdmulh", "vtbx4", 8)
+
+
+def peepholes(neon: Neon) -> list[tvm.transform.Pass]:
+    return [
+        peephole("NarrowSaturations", tirx.Cast, partial(_narrow, neon)),
+        peephole("MultiplyHighHalves", tirx.Cast, partial(_high_half, neon)),
+        peephole("LookUpInRegisters", ir.TensorLoad, partial(_look_up, neon)),
+        peephole("InterleaveWords", tirx.BitwiseOr, _interleave),
+    ]
+
+
+def _narrow(neon: Neon, cast: tirx.Cast) -> ir.Expr:
+    """Saturates to bytes by way of int16, where LLVM would clamp and then narrow."""
+    value, dtype = saturated(cast), element_of(cast)
+    if value is None:
+        return cast
+    count, last = lane_count(cast), neon.narrow_to_unsigned if dtype == "uint8" else neon.narrow
+
+    def to_halves(wide: ir.Expr) -> ir.Expr:
+        return joined([neon.call(neon.narrow, "int16x4", part) for part in pieces(wide, 4)], count)
+
+    def to_bytes(halves: ir.Expr) -> ir.Expr:
+        return joined([neon.call(last, f"{dtype}x8", part) for part in pieces(halves, 8)], count)
+
+    return let(let(value, to_halves), to_bytes)
+
+
+def _widened(value: ir.Expr, dtype: str) -> ir.Expr | None:
+    """The vector of `dtype` that `value` is a cast of."""
+    if isinstance(value, tirx.Broadcast):
+        lane = value.value
+        narrow = lane.astype(dtype) if isinstance(lane, tirx.IntImm) else _widened(lane, dtype)
+        return None if narrow is None else tirx.Broadcast(narrow, value.lanes)
+    is_cast = isinstance(value, tirx.Cast) and element_of(value.value) == dtype
+    return value.value if is_cast else None
+
+
+def _high_half(neon: Neon, cast: tirx.Cast) -> ir.Expr:
+    """`requantize_fixed`'s (x << 2) * multiplier >> 32, whose x is too small to overflow."""
+    shift = cast.value
+    if element_of(cast) != "int32" or not isinstance(shift, tirx.RShift):
+        return cast
+    if not is_all(shift.b, 32) or not isinstance(shift.a, tirx.Mul):
+        return cast
+    x, multiplier = _widened(shift.a.a, "int32"), _widened(shift.a.b, "int32")
+    if multiplier is None or not isinstance(x, tirx.LShift) or not is_all(x.b, 2):
+        return cast
+
+    def product(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        pairs = zip(pieces(a + a, 4), pieces(b, 4))
+        parts = [neon.call(neon.doubled_high_half, "int32x4", *pair) for pair in pairs]
+        return joined(parts, lane_count(cast))
+
+    return let(x.a, lambda a: let(multiplier, partial(product, a)))
+
+
+def _look_up(neon: Neon, load: ir.TensorLoad) -> ir.Expr:
+    codes, size = table_codes(load), neon.table_lanes
+    if codes is None:
+        return load
+
+    def entries(part: ir.Expr) -> ir.Expr:
+        found = tirx.Broadcast(tirx.const(0, str(load.source.dtype)), size)
+        for start in range(0, 256, 4 * size):
+            rows = (tirx.Ramp(start + n * size, 1, size) for n in range(4))
+            table = [tirx.BufferLoad(load.source, [row]) for row in rows]
+            # Flipping the bits of `start` leaves only this part's codes in range.
+            index = part ^ tirx.Broadcast(tirx.const(start, "uint8"), size)
+            found = neon.call(neon.look_up, str(found.ty), found, *table, index)
+        return found
+
+    return let(codes, lambda each: joined([*map(entries, pieces(each, size))], lane_count(load)))
+
+
+def _terms(node: ir.Expr) -> Iterator[ir.Expr]:
+    if isinstance(node, tirx.BitwiseOr):
+        yield from _terms(node.a)
+        node = node.b
+    yield node
+
+
+def _interleave(word: tirx.BitwiseOr) -> ir.Expr:
+    """Words that are put together from bytes, by zips in place of widening, shifts and ors."""
+    count, parts = lane_count(word), []
+    if element_of(word) != "int32" or count < 8:
+        return word
+    for position, term in enumerate(_terms(word)):
+        if position and not (isinstance(term, tirx.LShift) and is_all(term.b, 8 * position)):
+            return word
+        if (part := _widened(term.a if position else term, "uint8")) is None:
+            return word
+        parts.append(part)
+    parts += [tirx.Broadcast(tirx.const(0, "uint8"), count)] * (4 - len(parts))
+
+    def zipped(dtype: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        lanes = [lane + side * count for lane in range(count) for side in range(2)]
+        return tirx.reinterpret(f"{dtype}x{count}", tirx.Shuffle([a, b], lanes))
+
+    return zipped("int32", zipped("int16", *parts[:2]), zipped("int16", *parts[2:]))

@@ -1,0 +1,70 @@
+"""Patterns in vectorized code, and pieces for the passes that replace them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+
+def peephole(name: str, kind: type, replace: Callable[[Any], ir.Expr]) -> tvm.transform.Pass:
+    """The pass that offers each node of that kind to `replace`, outermost first."""
+
+    @tirx.transform.prim_func_pass(opt_level=0, name=name)
+    def run(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
+        body = tvm_ffi.structural_map(function.body, [(kind, replace)], order="pre")
+        return function.with_body(body)
+
+    return run
+
+
+def element_of(value: ir.Expr) -> str:
+    return str(value.ty).partition("x")[0]
+
+
+def lane_count(value: ir.Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def is_all(vector: ir.Expr, number: int) -> bool:
+    """Whether every lane is that constant."""
+    lane = vector.value if isinstance(vector, tirx.Broadcast) else None
+    return isinstance(lane, tirx.IntImm) and int(lane) == number
+
+
+def pieces(vector: ir.Expr, size: int) -> list[ir.Expr]:
+    """`vector` in runs of `size` lanes. Its first lanes fill up the last run."""
+    count = lane_count(vector)
+    runs = (range(start, start + size) for start in range(0, count, size))
+    copies = [vector] * math.ceil(size / count)
+    return [tirx.Shuffle(copies, [lane % count for lane in run]) for run in runs]
+
+
+def joined(vectors: Sequence[ir.Expr], count: int) -> ir.Expr:
+    """The first `count` lanes of `vectors`, side by side."""
+    return tirx.Shuffle(list(vectors), list(range(count)))
+
+
+def saturated(cast: tirx.Cast) -> ir.Expr | None:
+    """x, if `cast` is the byte max(min(x, highest), lowest) of an int32 vector."""
+    if element_of(cast) not in ("uint8", "int8") or element_of(cast.value) != "int32":
+        return None
+    limits, value = np.iinfo(element_of(cast)), cast.value
+    for kind, limit in (tirx.Max, limits.min), (tirx.Min, limits.max):
+        if not isinstance(value, kind) or not is_all(value.b, limit):
+            return None
+        value = value.a
+    return value
+
+
+def table_codes(load: ir.TensorLoad) -> ir.Expr | None:
+    """The bytes whose bit patterns a load from a table of 256 bytes has as its indices."""
+    table, index = load.source, load.indices[0]
+    if table.dtype.bits != 8 or [int(extent) for extent in table.shape] != [256]:
+        return None
+    if not isinstance(index, tirx.Cast) or not str(index.value.ty).startswith("uint8x"):
+        return None
+    return index.value
