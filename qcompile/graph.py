@@ -26,6 +26,7 @@ class Port:
     name: str
     scale: float | None = None
     zero_point: int | None = None
+    alias: str | None = None
 
 
 @dataclass(frozen=True)

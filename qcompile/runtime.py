@@ -39,13 +39,17 @@ class LoadError(Exception):
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. If it is quantized, a real value is `scale * (stored - zero_point)`."""
+    """An input or output. If it is quantized, a real value is `scale * (stored - zero_point)`.
+
+    `alias` is a second name that `Model.run` knows it by: the one in a TFLite model's signature.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
     scale: float | None = None
     zero_point: int | None = None
+    alias: str | None = None
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
@@ -107,7 +111,7 @@ class Model:
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
         """Takes the inputs by name, and returns new arrays by name."""
         outputs = self._run(self._signature.in_order(inputs))
-        return dict(zip(self._signature.output_names, outputs))
+        return self._signature.by_name(outputs)
 
     def context(self, threads: int | None = None) -> Model:
         """A context over the same weights that can run at the same time as this one."""
@@ -159,13 +163,24 @@ class Signature:
         self.by_inputs = {variant.key: variant for variant in reversed(variants)}
         self.input_names = dict.fromkeys(port.name for port in variants[0].inputs)
         self.output_names = [port.name for port in variants[0].outputs]
+        self._input_aliases, self._output_aliases = (
+            {port.alias: port.name for port in ports if port.alias} for ports in self.ports[0]
+        )
 
     def in_order(self, inputs: Mapping[str, ArrayLike]) -> list[ArrayLike]:
         if not isinstance(inputs, Mapping):
             raise TypeError(f"run takes a dict of arrays with the keys {[*self.input_names]}")
-        if inputs.keys() != self.input_names.keys():
+        named = {self._input_aliases.get(key, key): value for key, value in inputs.items()}
+        if len(named) != len(inputs) or named.keys() != self.input_names.keys():
             raise ValueError(f"got the inputs {[*inputs]}; expected {[*self.input_names]}")
-        return [inputs[name] for name in self.input_names]
+        return [named[name] for name in self.input_names]
+
+    def by_name(self, outputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        if not self._output_aliases:
+            return dict(zip(self.output_names, outputs))
+        named = _Outputs(zip(self.output_names, outputs))
+        named.names = self._output_aliases
+        return named
 
     def variant_for(self, arrays: Sequence[np.ndarray]) -> _Variant:
         if variant := self.by_inputs.get(_key(arrays)):
@@ -199,17 +214,29 @@ class _Interface(ctypes.Structure):
     )
 
 
+class _Outputs(dict[str, np.ndarray]):
+    """Arrays by name, which can be looked up by alias too."""
+
+    names: Mapping[str, str]
+
+    def __missing__(self, alias: str) -> np.ndarray:
+        return self[self.names[alias]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _port(described: Mapping[str, Any]) -> Port:
+    shape, dtype = tuple(described["shape"]), np.dtype(described["dtype"])
+    encoding = described["scale"], described["zero_point"]
+    return Port(described["name"], shape, dtype, *encoding, described["alias"])
+
+
 class _Variant:
     def __init__(self, index: int, described: Mapping[str, Any]) -> None:
         self.index = index
         self.inputs, self.outputs = (
-            tuple(
-                Port(
-                    p["name"], tuple(p["shape"]), np.dtype(p["dtype"]), p["scale"], p["zero_point"]
-                )
-                for p in described[side]
-            )
-            for side in ("inputs", "outputs")
+            tuple(_port(p) for p in described[side]) for side in ("inputs", "outputs")
         )
         self.key = _key(self.inputs)
         self.pack = struct.Struct(f"{len(self.inputs) + len(self.outputs)}P").pack

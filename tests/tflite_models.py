@@ -82,7 +82,8 @@ class ModelBuilder:
         outputs = outputs or self.tensor()
         code = getattr(schema.BuiltinOperator, "CUSTOM" if custom is not None else op)
         name = op if custom is not None else None
-        self.root.operatorCodes.append(schema.OperatorCodeT(min(code, 127), name, 1, code))
+        version = 2 if op == "BROADCAST_TO" else 1
+        self.root.operatorCodes.append(schema.OperatorCodeT(min(code, 127), name, version, code))
         operator = schema.OperatorT(
             len(self.root.operatorCodes) - 1,
             [self._index(operand) for operand in inputs],

@@ -139,7 +139,7 @@ class Program:
 
 def _port(port: graph.Port, tensor: relax.Expr) -> Port:
     shape, dtype = graph.shape_of(tensor), np.dtype(graph.dtype_of(tensor))
-    return Port(port.name, shape, dtype, port.scale, port.zero_point)
+    return Port(port.name, shape, dtype, port.scale, port.zero_point, port.alias)
 
 
 def _bytes_of(ty: relax.TensorType) -> int:

@@ -229,7 +229,7 @@ class Tensor:
         return other if isinstance(other, Tensor) else self.constant(other)
 
 
-Operand = Tensor | float | np.ndarray
+Operand = Tensor | float | np.number | np.ndarray
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:

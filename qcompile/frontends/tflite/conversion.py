@@ -1,5 +1,6 @@
 """Settles a module's inputs and outputs, which may cut the graph anywhere, and converts it."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 import tvm
@@ -119,9 +120,12 @@ def _check_port(side: str, tensor: Declaration) -> Declaration:
 
 
 def _port(graph: SourceGraph, tensor: Declaration) -> Port:
-    if tensor.scale.size != 1 or "int" not in tensor.dtype or not tensor.scale[0] > 0:
-        return Port(tensor.name)
-    return Port(tensor.name, float(tensor.scale[0]), int(tensor.zero[0]))
+    aliases = [*graph.input_aliases.items(), *graph.output_aliases.items()]
+    # A name that is some tensor's own keeps that meaning.
+    alias = next((name for name, t in aliases if t is tensor and name not in graph.tensors), None)
+    if tensor.scale.size != 1 or "int" not in tensor.dtype or not 0 < tensor.scale[0] < math.inf:
+        return Port(tensor.name, alias=alias)
+    return Port(tensor.name, float(tensor.scale[0]), int(tensor.zero[0]), alias)
 
 
 class _Conversion:

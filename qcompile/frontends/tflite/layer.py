@@ -84,7 +84,9 @@ class Layer:
             span = 2 ** np.iinfo(w.dtype).bits - 1
             size = max(-least, most) * span * math.prod(w.shape[axis] for axis in summed)
             return np.array([[-size], [size]], np.float64)
-        centered = w.value.astype(np.int32) - (zero.along(0, 4) if self.window else zero).value
+        centered = w.value.astype(np.int32) - np.asarray(
+            (zero.along(0, 4) if self.window else zero).value
+        )
         positive, negative = (
             part.sum(summed, np.float64) for part in (centered.clip(0), centered.clip(max=0))
         )

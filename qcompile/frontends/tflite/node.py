@@ -46,6 +46,11 @@ class Encoding:
         """Of a code minus the zero point."""
         return self.limits[0] - self.zero, self.limits[1] - self.zero
 
+    @property
+    def reach(self) -> int:
+        """The largest distance of a code from the zero point."""
+        return max(map(abs, self.bounds))
+
     def codes_within(self, activation: str) -> tuple[int, int]:
         """The lowest and the highest code that an activation lets through."""
         if activation not in ACTIVATION_RANGES:

@@ -177,7 +177,7 @@ def _options(operator: Any) -> dict[str, Any]:
             continue
         name = re.sub(r"(?<=.)([A-Z])", r"_\1", accessor).lower()
         is_vector = hasattr(kind, f"{accessor}Length")
-        value = tuple(_each(table, accessor)) if is_vector else getattr(table, accessor)()
+        value: Any = tuple(_each(table, accessor)) if is_vector else getattr(table, accessor)()
         options[name] = _ENUMERATED_OPTIONS[name][value] if name in _ENUMERATED_OPTIONS else value
     return options
 

@@ -44,10 +44,8 @@ def _result(node: Node, layer: Layer, asymmetric: bool, x_index: int = 0) -> Ten
 
 
 def _requantized_as_in_litert(node: Node, layer: Layer, sums: Tensor, x: Encoding) -> Tensor:
-    y, scales = node.output_encoding, np.asarray(layer.scale.value)
-    in_float32 = node.op == "BATCH_MATMUL" or (x.dtype == "uint8" and node.op != "FULLY_CONNECTED")
-    product = scales * (x.scale if in_float32 else np.float64(x.scale))
-    real = product / np.float64(y.scale)
+    y = node.output_encoding
+    real = np.asarray(layer.scale.value, np.float64) * x.scale / y.scale
     if node.op == "FULLY_CONNECTED":
         zero = sums.constant(y.zero, y.dtype)
         return sums.call(fixed_point.requantize_float64, constant(real), zero)

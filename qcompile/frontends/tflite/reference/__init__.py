@@ -1,6 +1,6 @@
 """Quantized ops with the bits of LiteRT's reference kernels, where those are not the default's.
 
-Each multiplier is computed in the precision and the order in which LiteRT computes it: scales are
+Each factor is computed in the precision and the order in which LiteRT 2.4 computes it. Scales are
 float32, and so is arithmetic on them unless one is converted first.
 """
 

@@ -62,7 +62,7 @@ def _inverse_sqrt(x: Encoding, y: Encoding, codes: Tensor) -> Tensor:
     """LiteRT fails on a negative input. Here that gives the highest code, as zero does."""
     value = fixed.centered(codes, x.zero)
     root, count = fixed.inverse_sqrt(value)
-    fraction, exponent = Multiplier.of(1 / np.float64(np.sqrt(x.scale) * y.scale))
+    fraction, exponent = Multiplier.of(1 / (math.sqrt(x.scale) * float(y.scale)))
     lifted = fixed.times(value.constant(1) << -count + 20, root)
     steps = fixed.scale(lifted, Multiplier(fraction, np.asarray(exponent - 20)))
     return (value > 0).select(fixed.to_codes(steps, y), y.limits[1])
@@ -90,37 +90,35 @@ def _sigmoidal(codes: Tensor, scale: np.float32, is_tanh: bool) -> Tensor:
     return ((x < 0).select(-value + (2**25 + 511), value + 512) >> 10).astype("int16")
 
 
-def _rescaled(node: Node, value: Tensor, multiplier: np.floating) -> Tensor:
+def _rescaled(node: Node, value: Tensor, bounds: tuple[int, int]) -> Tensor:
+    """The output for a `value` in steps of the input."""
     y = node.output_encoding
-    if multiplier == 1:
+    if _ratio(node) == 1:
         return fixed.to_codes(value, y)
-    return fixed.requantize(value, node.encoding().bounds, Multiplier.of(multiplier), y)
+    return fixed.requantize(value, bounds, Multiplier.of(_ratio(node)), y)
 
 
 def _centered(node: Node) -> Tensor:
     return fixed.centered(node.input(), node.encoding().zero)
 
 
-def _ratio(node: Node) -> np.float32:
-    return node.encoding().scale / node.output_encoding.scale
+def _ratio(node: Node) -> float:
+    return float(node.encoding().scale) / float(node.output_encoding.scale)
 
 
 @reproduces("QUANTIZE")
 def _requantize(node: Node) -> Tensor:
-    ratio = np.float64(node.encoding().scale) / node.output_encoding.scale
-    return _rescaled(node, _centered(node), ratio)
+    return _rescaled(node, _centered(node), node.encoding().bounds)
 
 
 @reproduces(*(op for op in ACTIVATION_RANGES if op != "NONE"))
 def _relu(node: Node) -> Tensor:
-    return node.activated(_rescaled(node, _centered(node), _ratio(node)), node.op)
+    return node.activated(_rescaled(node, _centered(node), node.encoding().bounds), node.op)
 
 
 @reproduces("ABS")
 def _abs(node: Node) -> Tensor:
-    low, high = node.encoding().bounds
-    size, multiplier = _centered(node).apply("abs"), Multiplier.of(_ratio(node))
-    return fixed.requantize(size, (0, max(-low, high)), multiplier, node.output_encoding)
+    return _rescaled(node, _centered(node).apply("abs"), (0, node.encoding().reach))
 
 
 @reproduces("SQRT")
@@ -143,7 +141,7 @@ def _per_code(node: Node, steps: Callable[[Tensor], Tensor]) -> Tensor:
 
 @reproduces("LEAKY_RELU")
 def _leaky_relu(node: Node) -> Tensor:
-    slope = node.encoding().scale * np.float32(node.option("alpha")) / node.output_encoding.scale
+    slope = float(node.encoding().scale) * node.option("alpha") / float(node.output_encoding.scale)
 
     def steps(value: Tensor) -> Tensor:
         below = fixed.scale(value, Multiplier.of(abs(slope)))

@@ -16,8 +16,8 @@ def _encodings(node: Node) -> tuple[Encoding, Encoding, Encoding]:
     return node.encoding(0), node.encoding(1), node.output_encoding
 
 
-def _size(x: Encoding) -> int:
-    return max(map(abs, x.bounds))
+def _scales(node: Node) -> list[np.float64]:
+    return [np.float64(x.scale) for x in _encodings(node)]
 
 
 def _combined(node: Node, operation: str, left: Term, right: Term) -> Tensor:
@@ -37,7 +37,7 @@ def _aligned(node: Node, operation: str, lift: int) -> tuple[Tensor, int, np.flo
     a, b, _ = _encodings(node)
     common = np.float64(2 * max(a.scale, b.scale))
     left, right = (Multiplier.of(x.scale / common).term(x.zero, lift) for x in (a, b))
-    size = _size(a) + _size(b) << lift - 1
+    size = a.reach + b.reach << lift - 1
     return _combined(node, operation, left, right), size, common / 2**lift
 
 
@@ -61,35 +61,32 @@ def _squared_difference(node: Node) -> Tensor:
     return _finished(node, value * value, size**2, scale * scale / node.output_encoding.scale)
 
 
-def _product(node: Node) -> Tensor:
-    return _combined(node, "mul", Term(node.encoding(0).zero), Term(node.encoding(1).zero))
-
-
 @reproduces("MUL")
 def _multiply(node: Node) -> Tensor:
-    a, b, y = _encodings(node)
-    return _finished(node, _product(node), _size(a) * _size(b), a.scale * b.scale / y.scale)
+    (a, b, _), (a_scale, b_scale, y_scale) = _encodings(node), _scales(node)
+    product = _combined(node, "mul", Term(a.zero), Term(b.zero))
+    return _finished(node, product, a.reach * b.reach, a_scale * b_scale / y_scale)
 
 
 @reproduces("PRELU")
 def _prelu(node: Node) -> Tensor:
-    x, slope, y = _encodings(node)
+    (x, slope, _), (x_scale, slope_scale, y_scale) = _encodings(node), _scales(node)
     value = fixed.centered(node.input(), x.zero)
-    above = _finished(node, value, _size(x), x.scale / y.scale)
+    above = _finished(node, value, x.reach, x_scale / y_scale)
     product = value * fixed.centered(node.input(1), slope.zero)
-    below = _finished(node, product, _size(x) * _size(slope), x.scale * slope.scale / y.scale)
+    below = _finished(node, product, x.reach * slope.reach, x_scale * slope_scale / y_scale)
     return (value < 0).select(below, above)
 
 
 @reproduces("DIV")
 def _divide(node: Node) -> Tensor:
     """LiteRT fails on a divisor of zero. Here that acts as one step."""
-    a, b, y = _encodings(node)
+    (a, b, y), (a_scale, b_scale, y_scale) = _encodings(node), _scales(node)
     dividend, divisor = fixed.centered(node.input(0), a.zero), fixed.centered(node.input(1), b.zero)
     dividend = (divisor < 0).select(-dividend, dividend)
     inverse, zeros = fixed.reciprocal(clip(divisor.apply("abs"), 1))
     headroom = fixed.leading_zeros((dividend < 0).select(-dividend - 1, dividend)) - 1
-    multiplier = Multiplier.of(a.scale / (b.scale * y.scale))
+    multiplier = Multiplier.of(a_scale / (b_scale * y_scale))
     quotient = fixed.times(fixed.times(dividend << headroom, inverse), multiplier.fraction)
     count = headroom - zeros + (31 - multiplier.exponent)
     steps = (count > 31).select(count.constant(0), fixed.shift_down(quotient, clip(count, 0, 31)))

@@ -51,7 +51,7 @@ def _softmax_int16(node: Node) -> Tensor:
     codes, step = node.input(), np.float64(1 / 65535)
     exp = tables.segment_ends(np.exp, np.float64(10 / 65535), 2**15 - 1, 2 * step, 0)
     inverse = tables.segment_ends(lambda x: 1 / (1 + x), step, -(2**15), 2 * step, 0)
-    real = np.float64(node.encoding().scale * np.float32(node.option("beta"))) / (10 / 65535)
+    real = float(node.encoding().scale) * node.option("beta") / (10 / 65535)
     differences = codes.astype("int32") - codes.reduce("max", [-1]).astype("int32")
     exponents = clip(fixed.scale(differences, Multiplier.of(real)) + 32767, -32768, 32767)
     terms = tables.interpolate(exponents, exp).astype("int32")
