@@ -7,6 +7,7 @@ it. Reductions along rows join each other, which makes one group of a softmax or
 Reshapes are free and stay in `main`. Ops on constants alone form groups that run at load.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import tvm
@@ -52,6 +53,13 @@ class _Group:
             return alike and shape_of(call.args[0]) == self.shape
         per_row = self.reduces_rows and shape_of(call) == (*self.shape[:-1], 1)
         return is_elementwise(call) and (per_row or shape_of(call) == self.shape)
+
+    def operands(self) -> Iterator[relax.Expr]:
+        """What it reads from memory, which may include a step that it repeats further on."""
+        computed = set()
+        for var, call in self.steps.items():
+            yield from (t for t in operands_of(call) if t not in computed)
+            computed.add(var)
 
 
 class _Grouping:
@@ -157,8 +165,7 @@ def fuse_groups(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRMod
     grouping = _Grouping(main)
     needed = set(results_of(main))
     for group in grouping.groups:
-        read = (t for call in group.steps.values() for t in operands_of(call))
-        needed.update(t for t in read if t not in group.steps)
+        needed.update(group.operands())
 
     builder = GraphBuilder()
     builder.params = list(main.params)

@@ -36,6 +36,13 @@ def test_each_reader_repeats_a_dequantize():
     assert groups(module) == [("dequantize sum", 1), ("dequantize exp", 1)]
 
 
+def test_a_dequantize_is_stored_for_a_product_whose_epilogue_repeats_it():
+    problem = Problem(RNG)
+    x = problem.emit(real(problem.given(np.zeros((4, 4), np.uint8)), 0.5, np.uint8(1)))
+    module = problem.module({"y": op.add(op.matmul(x, constant(FLOATS[:, :4])), x)})
+    assert groups(module) == [("dequantize", 1), ("matmul dequantize add", 1)]
+
+
 def test_an_op_joins_the_latest_group_that_it_reads():
     module, _ = of_arrays(lambda x: op.add(op.exp(x), op.permute_dims(x, [0, 1])), FLOATS)
     assert groups(module) == [("exp", 1), ("permute_dims add", 1)]
