@@ -24,7 +24,7 @@ _LARGE = 2.0**-60
 _ARITHMETIC = tirx.Add, tirx.Sub, tirx.Mul
 _EXTREMES = tirx.Max, tirx.Min
 _COMPARISONS = tirx.LT, tirx.LE, tirx.GT, tirx.GE, tirx.EQ, tirx.NE
-_ROUNDINGS = "nearbyint", "floor", "ceil"
+_ROUNDINGS = "floor", "ceil"
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="ExactArmv7Floats")
@@ -97,8 +97,6 @@ class _Steps:
 
         size, limit, one = tirx.abs(x), _like(x, _WHOLE), _like(x, 1)
         near = tirx.Select(tirx.LT(size, limit), signed(_fenced(size + limit) - limit), x)
-        if _name(call) == "nearbyint":
-            return near
         near = self._kept(near)
         if _name(call) == "floor":
             return tirx.Select(tirx.LT(x, near), near - one, near)
