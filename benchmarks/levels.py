@@ -1,24 +1,40 @@
 """Times the library that chooses its kernels at load against the one made for this machine.
 
-python -m benchmarks.levels resnet18_qdq.onnx --threads 1 2
+    python -m benchmarks.levels resnet18_qdq.onnx --threads 1 2
+
+The two take many short turns. A time is the median over turns of a turn's median call, and the
+ratio is the median of those of neighbouring turns.
 """
 
 import argparse
-import statistics
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 import qcompile
-from benchmarks.contestants import ours
-from benchmarks.race import random_feeds, turn
+from qcompile.cli.bench import random_inputs
+from qcompile.devices import open_device
 from qcompile.runtime import host_architecture
+
+ROUNDS = 50
+TURN_SECONDS = 0.05
+
+
+def compare(libraries: Sequence[Path], threads: int) -> tuple[float, float, float]:
+    """The milliseconds of each of two libraries, and the second's ratio to the first."""
+    models = [open_device("local").load(library, threads) for library in libraries]
+    inputs = random_inputs(models[0].variants[0][0])
+    turns = [[np.median(m.time(inputs, TURN_SECONDS, 5)) for m in models] for _ in range(ROUNDS)]
+    first, second = 1e3 * np.transpose(turns)
+    return np.median(first), np.median(second), np.median(second / first)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
 
     general = host_architecture().replace("_", "-")
@@ -28,12 +44,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             libraries = [Path(folder, f"{target}.so") for target in ("host", general)]
             sizes = [qcompile.compile(model, p, target=p.stem).library_bytes for p in libraries]
-            feeds = random_feeds(libraries[0])
             for threads in arguments.threads:
-                calls = [ours(library, feeds, threads) for library in libraries]
-                turns = [[turn(call) for call in calls] for _ in range(arguments.rounds)]
-                own, any_cpu = (1e3 * statistics.median(times) for times in zip(*turns))
-                cells = own, any_cpu, any_cpu / own, *(size / 1e6 for size in sizes)
+                cells = *compare(libraries, threads), *(size / 1e6 for size in sizes)
                 print(f"| {model.stem} | {threads} | {' | '.join(f'{c:.2f}' for c in cells)} |")
 
 
