@@ -67,7 +67,11 @@ class Loop:
     @property
     def spills(self) -> list[str]:
         """The loads and stores of vector registers on the stack."""
-        return [line for line in self.lines if re.search(r"\b[qd]\d.*\[(sp|x29)|^v(ld|st)m", line)]
+        return [
+            line
+            for line in self.lines
+            if re.search(r"\b[qd]\d.*\[(sp|x29)|^v(ld|st)(m|1\.64)", line)
+        ]
 
 
 def kernel_assembly(module: tvm.IRModule, target: Target) -> str:

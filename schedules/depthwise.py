@@ -25,6 +25,8 @@ from qcompile.schedules.tiling import PARALLEL_COST, block_cost, imbalance
 from qcompile.targets import Target
 
 _MOST_COLUMNS = 8
+# Vectors of registers that the sums leave to weights and activations.
+_OPERANDS = 6
 # Windows with more words than this keep a loop, which bounds the code's size.
 _UNROLLED_WORDS = 16
 
@@ -83,7 +85,8 @@ def default_knobs(geometry: Geometry, dot: Dot, target: Target, threads: int) ->
         bands = geometry.images * geometry.rows // rows
         return (row_cost(columns) + copying) * imbalance(bands, threads)
 
-    columns = min(range(1, _MOST_COLUMNS + 1), key=row_cost)
+    fitting = max(1, target.vector_registers // dot.registers - _OPERANDS)
+    columns = min(range(1, min(fitting, _MOST_COLUMNS) + 1), key=row_cost)
     block = min(
         divisors(geometry.outputs),
         key=lambda size: block_cost(geometry.outputs, size, dot.lanes, 3 * words, target),

@@ -23,6 +23,7 @@ class Dot:
     w_type: str
     emit: Callable[[ir.Expr, ir.Expr, ir.Expr], ir.Expr]  # vectors of sums, x words and w words
     temporaries: int = 0  # registers that it needs besides its operands
+    registers: int = 1  # that its lanes of sums fill
     word_bytes: int = 4
     pixels: int = 1  # that share a register of sums, each with an equal run of its lanes
     held_words: int = 0  # adjacent words of a pixel that one load can hold for as many steps

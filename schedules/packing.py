@@ -18,6 +18,7 @@ from qcompile.schedules import generic
 from qcompile.schedules.dot import Dot
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Kernel, Program
+from qcompile.schedules.loops import unravel
 from qcompile.schedules.operands import Operands
 from qcompile.targets import Target
 
@@ -90,11 +91,12 @@ def zero_beyond(position: ir.Expr, end: int, value: ir.Expr) -> ir.Expr:
 
 
 def _sums(words: te.Tensor, shape: Shape, steps: Shape, dot: Dot) -> te.Tensor:
-    axes = [te.reduce_axis((0, extent), f"step{n}") for n, extent in enumerate(steps)]
+    # One loop, since LLVM unrolls a nest of short ones into code that takes it long to compile.
+    step = te.reduce_axis((0, math.prod(steps)), "step")
 
     def total(*i: ir.Expr) -> ir.Expr:
-        word = words(*i[:-1], *axes, i[-1])
-        return te.sum(reduce(add, (dot.part(word, k, dot.w_type) for k in range(dot.depth))), axes)
+        word = words(*i[:-1], *unravel(step.var, steps), i[-1])
+        return te.sum(reduce(add, (dot.part(word, k, dot.w_type) for k in range(dot.depth))), step)
 
     return compute(shape, total, "sums")
 

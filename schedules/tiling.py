@@ -54,7 +54,7 @@ def register_tiles(dot: Dot, target: Target) -> list[tuple[int, int]]:
     """The pixels and vectors of each tile whose sums and operands fit the registers."""
 
     def registers(pixels: int, vectors: int) -> int:
-        sums = pixels * vectors * 4 * dot.lanes // target.vector_bytes
+        sums = pixels * vectors * dot.registers
         # Where every pixel's activations are held, the weights pass through instead.
         held = pixels + dot.shuffles * pixels // dot.pixels
         return sums + (held + _PASSING if dot.held_words else vectors + 1) + dot.temporaries
@@ -68,9 +68,9 @@ def step_cost(dot: Dot, pixels: int, vectors: int, steps: float = math.inf) -> f
     if steps <= _UNROLLED_STEPS and not dot.held_words:
         # Successive tiles overlap, which hides latency, and LLVM spills the activations of many.
         return 1 + 1 / vectors / 4 + (pixels > 4) / 2
-    products = max(pixels * vectors, _LATENCY, pixels + vectors) + dot.shuffles * pixels / 2
-    loads = pixels / (dot.held_words or 1)
-    return (products + 0.25 * loads + 0.75 * vectors + 0.5) / (pixels * vectors)
+    products = max(pixels * vectors, _LATENCY / dot.registers, pixels + vectors)
+    products += dot.shuffles * pixels / 2
+    return (products + 0.25 * pixels + 0.75 * vectors + 0.5) / (pixels * vectors)
 
 
 @cache

@@ -3,6 +3,8 @@
 NEON's usual shortcut, adding two products of bytes in 16 bits, is absent: -128 by -128 overflows.
 """
 
+from functools import partial
+
 from tvm import ir, tirx
 
 from qcompile.schedules.dot import Dot
@@ -17,14 +19,10 @@ def _bytes(words: ir.Expr, count: int) -> ir.Expr:
     return tirx.reinterpret(f"int8x{count}", words)
 
 
-def _smlal(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
-    """With `smlal2` for the upper half, since an in-order core stalls on every load."""
+def _widening(product: str, sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+    """Products of int16, on two registers of sums, since an in-order core stalls on every load."""
     halves = zip(pieces(w, 4), pieces(x, 4))
-    return sums + joined([_call("aarch64.neon.smull", "int32x4", *half) for half in halves], 8)
-
-
-def _vmlal(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
-    return sums + _call("arm.neon.vmulls", "int32x4", w, x)
+    return sums + joined([_call(product, "int32x4", *half) for half in halves], 8)
 
 
 def _pairs(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
@@ -49,11 +47,15 @@ def _matrix(name: str, x_type: str) -> Dot:
     return Dot(name, 4, x_type, "int8", emit, word_bytes=8, pixels=2, held_words=2, shuffles=True)
 
 
+_smlal = partial(_widening, "aarch64.neon.smull")
+_vmlal = partial(_widening, "arm.neon.vmulls")
+
+# The temporaries leave LLVM's scheduler the room that it needs not to spill.
 DOTS = (
     _matrix("smmla", "int8"),
     _matrix("usmmla", "uint8"),
-    Dot("sdot", 8, "int8", "int8", _sdot, 2, held_words=4),
-    Dot("smull+sadalp", 4, "int8", "int8", _pairs, 2, word_bytes=2, held_words=4, shuffles=True),
-    Dot("smlal", 8, "int16", "int16", _smlal, word_bytes=2, held_words=8),
-    Dot("vmlal", 4, "int16", "int16", _vmlal, word_bytes=2, held_words=4),
+    Dot("sdot", 8, "int8", "int8", _sdot, temporaries=2, registers=2, held_words=4),
+    Dot("smull+sadalp", 4, "int8", "int8", _pairs, 3, word_bytes=2, held_words=4, shuffles=True),
+    Dot("smlal", 8, "int16", "int16", _smlal, registers=2, word_bytes=2, held_words=8),
+    Dot("vmlal", 8, "int16", "int16", _vmlal, 1, registers=2, word_bytes=2, held_words=4),
 )
