@@ -6,6 +6,7 @@ A *fraction* is an int32 in units of 2**-31. LiteRT scales an integer in two rou
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -117,7 +118,14 @@ def _rounding_shift(value: ir.Expr, count: ir.Expr) -> ir.Expr:
 
 
 def _leading_zeros(x: ir.Expr) -> ir.Expr:
-    return tirx.call_llvm_pure_intrin("int32", "llvm.ctlz", x, tirx.const(False, "bool"))
+    """Sets all bits below the highest and counts the rest: TVM cannot vectorize `ctlz`."""
+
+    def smeared(count: int, bits: ir.Expr) -> ir.Expr:
+        return bits | bits >> count
+
+    for count in 1, 2, 4, 8, 16:
+        x = let(x, partial(smeared, count))
+    return tirx.call_llvm_pure_intrin("int32", "llvm.ctpop", ~x)
 
 
 def _scaled(value: ir.Expr, multiplier: ir.Expr, shift: ir.Expr, *nudges: ir.Expr) -> ir.Expr:

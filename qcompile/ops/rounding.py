@@ -26,7 +26,10 @@ def let(value: ir.Expr, body: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
     """`body(value)` with the value named, so that using it twice does not double the expression."""
     if isinstance(value, ir.Var | ir.Constant):
         return body(value)
-    name = tirx.Var("t", scalar_type(value))
+    if (dtype := scalar_type(value)) in ("int32", "int64"):
+        # TVM takes these for indices and expands their names, in a time exponential in a chain.
+        return let(tirx.reinterpret(f"u{dtype}", value), lambda v: body(tirx.reinterpret(dtype, v)))
+    name = tirx.Var("t", dtype)
     return tirx.Let(name, value, body(name))
 
 
