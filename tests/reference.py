@@ -227,6 +227,37 @@ def _position(extreme, x, axis, keepdims):
     return extreme(x, axis=axis, keepdims=keepdims).astype(np.int64)
 
 
+def _short_product(a, b):
+    return np.floor(a * (b / 2**15) + 0.5).astype(np.int64)
+
+
+def _two_over_one_plus_exp(size, integer_bits):
+    """2 / (1 + exp(-size)) with 13 fractional bits, in the steps of gemmlowp's 16-bit functions."""
+    quarters, part = np.divmod(size - 1, 2 ** (13 - integer_bits))
+    t = 4096 - (part + 1) * 2**integer_bits
+    square = _short_product(t, t)
+    higher = _away(_short_product(square, square) / 4) + _short_product(square, t)
+    series = t + _away((_short_product(higher, 10923) + square) / 2)
+    exp = np.minimum(28918 + _short_product(series, 28918), 32767)
+    for bit, factor in enumerate([25520, 19875, 12055, 4435, 600, 11, 0, 0, 0]):
+        exp = np.where(quarters >> bit & 1, _short_product(exp, factor), exp)
+    half = (exp + 32768) // 2
+    y = 23130 + _short_product(half, -15420)
+    for _ in range(3):
+        y = y + 4 * _short_product(y, 8192 - _short_product(half, y))
+    return y
+
+
+def _gate_logistic(x):
+    y = np.minimum(2 * _two_over_one_plus_exp(np.abs(x), 3), 32767)
+    return _int32(np.select([x > 0, x < 0], [y, 32767 - y], 16384))
+
+
+def _gate_tanh(x, integer_bits):
+    y = 4 * (_two_over_one_plus_exp(np.abs(x), integer_bits + 1) - 8192)
+    return _int32(np.sign(x) * np.minimum(y, 32767))
+
+
 def _top_positions(rows, count, largest):
     def ranked(row):
         keys = [(v != v, 0 if v != v else -v if largest else v) for v in row.tolist()]
@@ -308,6 +339,8 @@ OPS = {
     "qcompile.requantize_fixed": _requantize_fixed,
     "qcompile.requantize_float64": lambda sums, scale, zero: _to_codes(_away(sums * scale), zero),
     "qcompile.combine": _combine,
+    "qcompile.gate_logistic": _gate_logistic,
+    "qcompile.gate_tanh": _gate_tanh,
     "qcompile.top_positions": _top_positions,
     "qcompile.suppress": _suppress,
     "qcompile.box_center": _in_float64(lambda x, scale, size, center: x / scale * size + center),

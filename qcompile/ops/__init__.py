@@ -7,6 +7,7 @@ which have several results, are made of those. docs/ops.md is the manual.
 from qcompile.ops import (  # noqa: F401 (they fill DEFINITIONS)
     arithmetic,
     fixed_point,
+    gates,
     movement,
     reduction,
 )

@@ -1,5 +1,6 @@
 """One module for each family of ops. `CONVERTERS` maps an op's name to its converter."""
 
+from qcompile.frontends.tflite import lstm  # noqa: F401
 from qcompile.frontends.tflite.converters import (  # noqa: F401 (they fill CONVERTERS)
     activations,
     arithmetic,

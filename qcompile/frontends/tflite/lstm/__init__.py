@@ -1,0 +1,46 @@
+"""UNIDIRECTIONAL_SEQUENCE_LSTM, unrolled in time. All steps share their kernels."""
+
+from collections.abc import Sequence
+
+from qcompile.frontends.tensor import Tensor, concat
+from qcompile.frontends.tflite.lstm.floats import FloatCell
+from qcompile.frontends.tflite.lstm.integers import IntegerCell
+from qcompile.frontends.tflite.lstm.operands import CELL_STATE, HIDDEN_STATE, Operands
+from qcompile.frontends.tflite.node import Node, converts
+from qcompile.graph import State
+
+# Joining the steps in runs of this length bounds a kernel's operands, and the runs share a kernel.
+_JOINED_AT_ONCE = 16
+
+
+@converts("UNIDIRECTIONAL_SEQUENCE_LSTM")
+def _sequence(node: Node) -> Tensor:
+    x, operands = node.input().expect("float32", "int8"), Operands(node)
+    cell = FloatCell(operands) if x.dtype == "float32" else IntegerCell(operands)
+    time = 0 if node.option("time_major") else 1
+    batch = x.shape[1 - time]
+    hidden_state, hidden = _recalled(node, HIDDEN_STATE, batch, operands.outputs, x.dtype)
+    cell_state, stored = _recalled(node, CELL_STATE, batch, operands.units, cell.STORED_AS)
+
+    drives = cell.drive(x.reshape(-1, x.shape[2])).reshape(*x.shape[:2], -1)
+    memory, outputs = stored.astype(drives.dtype), []
+    for step in range(x.shape[time]):
+        # An index is an operand, where a slice's bounds would make each step's kernel differ.
+        hidden, memory = cell.step(drives.take(x.constant(step, "int32"), time), hidden, memory)
+        outputs.append(hidden)
+    x.builder.remember(hidden_state, hidden.expr)
+    x.builder.remember(cell_state, memory.astype(stored.dtype).expr)
+    return _joined(outputs, time).reshape(*x.shape[:2], -1)
+
+
+def _recalled(node: Node, index: int, batch: int, width: int, dtype: str) -> tuple[State, Tensor]:
+    declared, builder = node.declared(index), node.input().builder
+    state = State(declared.name, node.encoding(index).zero if dtype == "int8" else 0)
+    return state, Tensor(builder, builder.recall(state, (batch, width), dtype))
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    while len(parts) > 1:
+        starts = range(0, len(parts), _JOINED_AT_ONCE)
+        parts = [concat(parts[start : start + _JOINED_AT_ONCE], axis) for start in starts]
+    return parts[0]
