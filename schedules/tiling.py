@@ -4,8 +4,9 @@ Costs are in issues of the dot-product instruction.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from qcompile.schedules.dot import Dot
 from qcompile.schedules.loops import divisors, round_up
@@ -78,47 +79,71 @@ def default_tiling(
     geometry: Geometry, dot: Dot, steps: int, staged: bool, target: Target, threads: int
 ) -> Tiling:
     """The cheapest tiling for sums of `steps` words, by a model of padding, balance and traffic."""
-    weight_bytes = dot.word_bytes * steps * geometry.outputs
-    row_bytes = geometry.width * geometry.inputs * dot.bits // 8
-    blocks = divisors(geometry.group_outputs)
-    # Whichever operand the threads do not share out, each of them fetches whole.
-    shares_weights = weight_bytes > geometry.height * row_bytes
-    best: tuple[float, Tiling] | None = None
-    for pixels, vectors in register_tiles(dot, target):
-        vector_cost, panel = (
-            steps * step_cost(dot, pixels, vectors, steps) + 1 + 4 / pixels,
-            vectors * dot.lanes,
+    model = _CostModel(geometry, dot, steps, staged, target, threads)
+    return min(model.options(), key=lambda option: option[0])[1]
+
+
+@dataclass(frozen=True)
+class _CostModel:
+    geometry: Geometry
+    dot: Dot
+    steps: int
+    staged: bool
+    target: Target
+    threads: int
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.dot.word_bytes * self.steps * self.geometry.outputs
+
+    @property
+    def row_bytes(self) -> int:
+        return self.geometry.width * self.geometry.inputs * self.dot.bits // 8
+
+    def fetch(self, size: int) -> float:
+        """The cost of bringing that many bytes from beyond a core's own caches."""
+        return size / self.target.vector_bytes * 4
+
+    def options(self) -> Iterator[tuple[float, Tiling]]:
+        geometry, all_rows = self.geometry, divisors(self.geometry.rows)
+        for pixels, vectors in register_tiles(self.dot, self.target):
+            pixel_cost, block = self.best_block(pixels, vectors)
+            for rows in all_rows:
+                evenly_spaced = rows if geometry.columns == 1 else geometry.columns
+                if pixels <= _ADDRESSES or evenly_spaced % pixels == 0:
+                    yield from self.ways_to_share(pixels, vectors, block, rows, pixel_cost)
+
+    def best_block(self, pixels: int, vectors: int) -> tuple[float, int]:
+        """The cost of one pixel with this register tile, and the block that gives it."""
+        summing = self.steps * step_cost(self.dot, pixels, vectors, self.steps) + 1 + 4 / pixels
+        panel = vectors * self.dot.lanes
+        return min(
+            (block_cost(self.geometry.outputs, block, panel, summing, self.target), block)
+            for block in divisors(self.geometry.group_outputs)
         )
-        pixel_cost, block = min(
-            (block_cost(geometry.outputs, block, panel, vector_cost, target), block)
-            for block in blocks
-        )
-        for rows in divisors(geometry.rows):
-            in_band, bands = rows * geometry.columns, geometry.images * geometry.rows // rows
-            evenly_spaced = (in_band if geometry.columns == 1 else geometry.columns) % pixels == 0
-            if pixels > _ADDRESSES and not evenly_spaced:
-                continue
-            tiles, band_bytes = math.ceil(in_band / pixels), staged_rows(geometry, rows) * row_bytes
-            work = bands * tiles * pixels * pixel_cost
-            copying = staged * bands * band_bytes / target.vector_bytes * 2
-            fetching = weight_bytes / target.vector_bytes * 4
-            refetching = (bands - 1) * fetching * (1 if weight_bytes > target.l2_bytes / 2 else 0.1)
-            crowding = 1 + 0.02 * math.log2(max(1, band_bytes / target.l1_bytes))
-            options = [((work + copying + refetching) * crowding * imbalance(bands, threads), True)]
-            if rows == geometry.rows:
-                tasks = bands * tiles * geometry.outputs // block
-                barrier = staged * (PARALLEL_COST / 4 + copying)
-                options.append(
-                    ((work + copying) * crowding * imbalance(tasks, threads) + barrier, False)
-                )
-            for cost, banded in options:
-                if banded or not shares_weights:
-                    cost += (threads - 1) * fetching
-                else:
-                    cost += (threads - 1) * bands * band_bytes / target.vector_bytes * 4
-                if best is None or cost < best[0]:
-                    outermost = weight_bytes > target.l1_bytes if banded else shares_weights
-                    threaded = work > PARALLEL_COST
-                    best = cost, Tiling(pixels, vectors, block, rows, banded, outermost, threaded)
-    assert best is not None
-    return best[1]
+
+    def ways_to_share(
+        self, pixels: int, vectors: int, block: int, rows: int, pixel_cost: float
+    ) -> Iterator[tuple[float, Tiling]]:
+        """The threads take bands or, where a band is a whole image, its tiles."""
+        geometry, target, threads = self.geometry, self.target, self.threads
+        bands = geometry.images * geometry.rows // rows
+        band_bytes = staged_rows(geometry, rows) * self.row_bytes
+        tiles = bands * math.ceil(rows * geometry.columns / pixels)
+        work, weights = tiles * pixels * pixel_cost, self.fetch(self.weight_bytes)
+        copying = self.staged * self.fetch(bands * band_bytes) / 2
+        crowding = 1 + 0.02 * math.log2(max(1, band_bytes / target.l1_bytes))
+        tiling = partial(Tiling, pixels, vectors, block, rows, threaded=work > PARALLEL_COST)
+
+        rereading = (bands - 1) * weights * (1 if self.weight_bytes > target.l2_bytes / 2 else 0.1)
+        cost = (work + copying + rereading) * crowding * imbalance(bands, threads)
+        yield cost + (threads - 1) * weights, tiling(True, self.weight_bytes > target.l1_bytes)
+
+        if rows == geometry.rows:
+            cost = (work + copying) * crowding
+            cost *= imbalance(tiles * geometry.outputs // block, threads)
+            cost += self.staged * (PARALLEL_COST / 4 + copying)
+            # The threads share out the larger operand, and each of them fetches the other whole.
+            by_blocks = self.weight_bytes > geometry.height * self.row_bytes
+            whole = self.fetch(bands * band_bytes) if by_blocks else weights
+            yield cost + (threads - 1) * whole, tiling(False, by_blocks)
