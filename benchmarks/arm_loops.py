@@ -3,7 +3,8 @@
     python -m benchmarks.arm_loops [--llvm-mca PATH]
 
 A hot loop is the basic block of a layer's kernel with the most products. Its peak is the rate of
-the core's model on those instructions alone, without loads or dependences. Needs LLVM 19 or later.
+the core's model on those instructions alone, without loads or dependences.
+The figures in docs/arm.md are from LLVM 22; Debian 12's LLVM 14 lacks the Neoverse models.
 """
 
 import argparse
