@@ -11,13 +11,19 @@ from qcompile.schedules.arm.peepholes import AARCH64, ARMV7, peepholes
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
 from qcompile.schedules.strips import cut_into_strips
 from qcompile.schedules.transposes import transpose_tiles
+from qcompile.schedules.x86.high_products import interleave_high_products
 from qcompile.schedules.x86.narrowing import pack_saturations
 from qcompile.schedules.x86.tables import shuffle_tables
 from qcompile.targets import Target
 
 # Each architecture's last passes, for its size of registers.
 _FINISHING: dict[str, Callable[[int], list[tvm.transform.Pass]]] = {
-    "x86_64": lambda size: [LowerIntrin(), pack_saturations(size), shuffle_tables(size)],
+    "x86_64": lambda size: [
+        LowerIntrin(),
+        interleave_high_products,
+        pack_saturations(size),
+        shuffle_tables(size),
+    ],
     "aarch64": lambda _: [LowerIntrin(), *peepholes(AARCH64)],
     "armv7": lambda _: [exact_floats, LowerIntrin(), *peepholes(ARMV7)],
 }

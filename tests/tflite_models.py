@@ -131,10 +131,10 @@ def deserialized(content):
 class LiteRT:
     """LiteRT's reference kernels on a file's content. Variables last from call to call."""
 
-    def __init__(self, content, every_tensor=False):
+    def __init__(self, content, every_tensor=False, kernels="BUILTIN_REF"):
         self.interpreter = Interpreter(
             model_content=content,
-            experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
+            experimental_op_resolver_type=OpResolverType[kernels],
             experimental_preserve_all_tensors=every_tensor,
         )
         self.interpreter.allocate_tensors()

@@ -61,9 +61,8 @@ class Draw:
         return self.pick("NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 
     def shape(self, rank=4):
-        return [self.between(1, 2), *(self.between(2, 7) for _ in range(rank - 2))][: rank - 1] + [
-            self.between(3, 40)
-        ]
+        leading = self.between(1, 2), *(self.between(2, 7) for _ in range(rank - 2))
+        return [*leading, self.between(3, 40)]
 
     def encoding(self, size, dtype=None):
         """One for values up to about `size`. Some scales are powers of two, which make ties."""
@@ -184,8 +183,9 @@ def _fully_connected(d, op):
 @problem("BATCH_MATMUL", (*SIGNED, *FLOAT, "hybrid"))
 def _batch_matmul(d, op):
     (m, k, n), adj_x, adj_y = (d.between(2, 30) for _ in range(3)), d.flag(), d.flag()
-    a = d.input([2, 3, *([k, m] if adj_x else [m, k])], 2)
-    shape = [*d.pick([], [3], [2, 1]), *([n, k] if adj_y else [k, n])]
+    # With two batch axes, LiteRT's hybrid kernel takes the wrong rows' scales.
+    a = d.input([1 if d.hybrid else 2, 3, *([k, m] if adj_x else [m, k])], 2)
+    shape = [*d.pick([], [3], [1, 1] if d.hybrid else [2, 1]), *([n, k] if adj_y else [k, n])]
     b = d.weights(shape, len(shape) - 1, a, False)[0] if d.hybrid else d.input(shape, 1)
     options = {"adj_x": adj_x, "adj_y": adj_y, "asymmetric_quantize_inputs": d.flag()}
     return d.op(op, [a, b], d.output(10), **options)
