@@ -1,14 +1,19 @@
 """From tensor expressions to calls of scheduled kernels."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import tvm_ffi
 from tvm import ir, relax, s_tir, te, tirx
 
+from qcompile.errors import CompileError
 from qcompile.graph import GraphBuilder, Shape, dtype_of, shape_of
 from qcompile.ops.registry import extents
 from qcompile.targets import Target
+
+# Kernels index with int32.
+_MOST_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,13 @@ class Kernel:
     ) -> list[relax.Expr]:
         """Adds the call to the program. `schedule` depends only on the expression and `knobs`."""
         program = self.program
-        plain = te.create_prim_func([*self._inputs.values(), *outputs])
+        tensors = [*self._inputs.values(), *outputs]
+        if (largest := max(math.prod(extents(tensor)) for tensor in tensors)) > _MOST_ELEMENTS:
+            raise CompileError(
+                f"{program.builder.name!r} needs a tensor of {largest:,} elements, but the limit "
+                f"is {_MOST_ELEMENTS:,}; compile for a smaller batch or input"
+            )
+        plain = te.create_prim_func(tensors)
         symbol = program.function(self.name, plain, schedule, knobs)
         arguments = [
             program.view(self._arguments.get(tensor, tensor), shape)

@@ -5,7 +5,9 @@ import pytest
 from tvm.relax import op
 
 from qcompile import ops
-from qcompile.graph import constant
+from qcompile.compiler import lower
+from qcompile.errors import CompileError
+from qcompile.graph import GraphBuilder, constant
 from qcompile.passes.common_subexpressions import merge_common_subexpressions
 from tests.ops.problems import Problem
 from tests.reference import INEXACT
@@ -106,6 +108,14 @@ def test_movement_and_reductions(target, tmp_path):
         of_arrays(lambda x: op.argmax(x, -1), bytes_(90, 21)),
     ]
     check(problems, runnable(target), tmp_path)
+
+
+@pytest.mark.parametrize("function", [op.abs, op.permute_dims, op.max])
+def test_a_tensor_too_large_to_index_is_refused(function):
+    builder = GraphBuilder()
+    module = builder.module({"y": function(builder.input("x", (2**16, 2**15), "int8"))})
+    with pytest.raises(CompileError, match="2,147,483,648 elements"):
+        lower(module, runnable("host"), 1, [])
 
 
 def test_scalar_paths_are_named(tmp_path):
