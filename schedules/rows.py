@@ -46,7 +46,8 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
             if operand in group.steps and shape_of(operand) == shape_of(group.anchor):
                 _stage(group, kernel, stages, operand)
     outputs = [_stage(group, kernel, stages, result) for result in group.results]
-    return Lowered(kernel.call(outputs, partial(_schedule, program.target, len(outputs))), "rows")
+    schedule = partial(_schedule, program.target, shape_of(group.operands[0])[-1], len(outputs))
+    return Lowered(kernel.call(outputs, schedule), "rows")
 
 
 def _stage(
@@ -68,17 +69,16 @@ def _stage(
     return stages[var]
 
 
-def _schedule(target: Target, results: int, sch: s_tir.Schedule) -> None:
+def _schedule(target: Target, width: int, results: int, sch: s_tir.Schedule) -> None:
     *stages, last = sch.get_child_blocks(sch.get_sblock("root"))
     if results == 1:
         row = sch.get_loops(last)[0]
-        widest = max(int(sch.get(stage).reads[0].source.shape[-1]) for stage in stages)
-        most = min(target.vector_bytes // 4, max(1, target.l1_bytes // (16 * widest)))
+        most = min(target.vector_bytes // 4, max(1, target.l1_bytes // (16 * width)))
         block = max(size for size in divisors(extent_of(sch, row)) if size <= most)
         outer, _ = sch.split(row, [None, block])
         for stage in reversed(stages):
             sch.compute_at(stage, outer, preserve_unit_loops=True)
-        if generic.worth_threads(extent_of(sch, outer) * block * widest * len(stages), target):
+        if generic.worth_threads(extent_of(sch, outer) * block * width * len(stages), target):
             sch.parallel(outer)
     for stage in *stages, last:
         generic.schedule_block(sch, stage, target, threaded=results > 1)

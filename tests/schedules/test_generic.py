@@ -151,6 +151,7 @@ def test_reductions_along_rows_are_one_kernel(target, tmp_path):
         of_arrays(normalized, floats(1001), floats(1001)),
         of_arrays(lambda x: op.sum(real(x, 0.3, np.uint8(9)), -1, keepdims=True), bytes_(5, 99)),
         with_spread(floats(33, 50)),
+        of_arrays(lambda x: op.max(op.multiply(constant(2, "float32"), x), 1, True), floats(3, 40)),
     ]
     module, inputs = side_by_side(problems)
     layers = check([(merge_common_subexpressions()(module), inputs)], runnable(target), tmp_path)
