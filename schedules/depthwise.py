@@ -157,7 +157,7 @@ def _schedule(
     target: Target, dot: Dot, knobs: Knobs, result_count: int, sch: s_tir.Schedule
 ) -> None:
     words, dots, sums = (sch.get_sblock(name) for name in ("words", "dots", "sums"))
-    band, _, column, block, panel, lane, step, s, k = sch.get_loops(dots)
+    band, row, column, block, panel, lane, step, s, k = sch.get_loops(dots)
     tile, column = sch.split(column, [None, knobs.columns])
     sch.reorder(tile, block, panel, step, s, column, lane, k)
     sch.reverse_compute_at(sums, panel, preserve_unit_loops=True)
@@ -165,9 +165,11 @@ def _schedule(
     unrolled = extent_of(sch, step) * extent_of(sch, s) <= _UNROLLED_WORDS
     narrow = extent_of(sch, s) <= _UNROLLED_WORDS
     sch.compute_at(words, step if narrow else s, preserve_unit_loops=True)
-    staging.schedule(sch, band, target)
+    # A 1-D signal is one band, so there the threads share its tiles.
+    banded = extent_of(sch, band) > 1 or extent_of(sch, row) > 1
+    staging.schedule(sch, band if banded else None, target)
     if knobs.threaded:
-        sch.parallel(band)
+        sch.parallel(band if banded else sch.fuse(band, row, tile))
     epilogue.unroll_tile(sch, sch.get_loops(words)[-4:], dot.lanes)
     epilogue.unroll_tile(sch, sch.get_loops(sums)[-3:], dot.lanes)
     sch.unroll(column)
