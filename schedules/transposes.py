@@ -40,7 +40,8 @@ def _in_tiles(outer: tirx.For, inner: tirx.For) -> tirx.Stmt:
     top, left = (
         tirx.min(tile * size, loop.extent - size) for tile, size, loop in zip(tiles, sizes, loops)
     )
-    row, turning = tirx.Var("row", "int32"), []
+    row = tirx.Var("row", "int32")
+    turning: list[tirx.Stmt] = []
 
     def from_tile(load: ir.TensorLoad) -> ir.Expr:
         if inner.loop_var not in tirx.analysis.undefined_vars(load):
