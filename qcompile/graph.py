@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 
 SIGNATURE = "qcompile.signature"
 
+_TENSORS = relax.Var, ir.GenericConst
+
 
 @dataclass(frozen=True)
 class Port:
@@ -96,13 +98,13 @@ def op_name(expr: relax.Expr | None) -> str:
 
 def operands_of(expr: relax.Expr) -> list[relax.Expr]:
     """The tensors that a binding's value reads, in order, looking into tuples."""
+    if isinstance(expr, _TENSORS):
+        return [expr]
     if isinstance(expr, relax.Call):
         return [tensor for argument in expr.args for tensor in operands_of(argument)]
     if isinstance(expr, relax.Tuple):
         return [tensor for field in expr.fields for tensor in operands_of(field)]
-    if isinstance(expr, relax.TupleGetItem):
-        return [expr.tuple_value]
-    return [expr] if isinstance(expr, relax.Var | ir.GenericConst) else []
+    return [expr.tuple_value] if isinstance(expr, relax.TupleGetItem) else []
 
 
 def with_operands(expr: relax.Expr, operands: Sequence[relax.Expr]) -> relax.Expr:

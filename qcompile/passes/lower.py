@@ -1,19 +1,23 @@
 """Turns each fused group into calls of kernels that are scheduled for one target."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import ir, relax
 
 from qcompile.graph import (
+    GraphBuilder,
     bindings_of,
     constant,
     dtype_of,
     operands_of,
     results_of,
     shape_of,
+    value_of,
     with_operands,
 )
 from qcompile.schedules import lower_group
@@ -21,6 +25,9 @@ from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
 from qcompile.schedules.scalar_paths import scalar_reason
 from qcompile.targets import Target
+
+# Larger constants count as equal only if they are the same object.
+_COMPARED_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ def lower_groups(target: Target, threads: int, layers: list[Layer]) -> tvm.trans
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         main, program = module["main"], Program(target, threads)
         program.builder.params = list(main.params)
-        varying = set(main.params)
+        lowerings, varying = _Lowerings(program), set(main.params)
         lowered: dict[relax.Expr, relax.Expr] = {}
         for var, value in bindings_of(main):
             program.builder.name = var.name
@@ -49,9 +56,8 @@ def lower_groups(target: Target, threads: int, layers: list[Layer]) -> tvm.trans
             if isinstance(value, relax.TupleGetItem):
                 lowered[var] = operands[0][value.index]
             elif isinstance(value, relax.Call) and isinstance(value.op, ir.GlobalVar):
-                function = module[value.op]
-                group = Group(function, dict(zip(function.params, operands)))
-                lowered[var] = _lower(group, program, layers if var in varying else [])
+                noted = layers if var in varying else []
+                lowered[var] = lowerings.lower(module[value.op], operands, noted)
             elif isinstance(value, relax.Call):
                 lowered[var] = program.builder.emit(with_operands(value, operands))
         results = [lowered.get(result, result) for result in results_of(main)]
@@ -61,9 +67,51 @@ def lower_groups(target: Target, threads: int, layers: list[Layer]) -> tvm.trans
     return run
 
 
-def _lower(group: Group, program: Program, layers: list[Layer]) -> list[relax.Expr]:
-    if not math.prod(group.shape):
-        return [constant(np.empty(group.shape, dtype_of(result))) for result in group.results]
-    lowered = lower_group(group, program)
-    layers.append(Layer(group.results[0].name, lowered.method, scalar_reason(group)))
-    return [program.view(new, shape_of(old)) for new, old in zip(lowered.results, group.results)]
+class _Lowerings:
+    """Lowers equal groups of equal constants once, such as the steps of an unrolled sequence."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._known: dict[Hashable, tuple[relax.Function, Layer]] = {}
+
+    def lower(
+        self, function: relax.Function, arguments: list[relax.Expr], layers: list[Layer]
+    ) -> list[relax.Expr]:
+        results = results_of(function)
+        if not math.prod(shape_of(results[0])):
+            return [constant(np.empty(shape_of(result), dtype_of(result))) for result in results]
+        key = tvm_ffi.StructuralKey(function), tuple(map(_content, arguments))
+        if key not in self._known:
+            self._known[key] = self._outlined(function, arguments)
+        calls, layer = self._known[key]
+        layers.append(replace(layer, tensor=results[0].name))
+        values = dict(zip(calls.params, (x for x in arguments if isinstance(x, relax.Var))))
+        for var, value in bindings_of(calls):
+            if not isinstance(value, relax.Tuple):
+                operands = [values.get(operand, operand) for operand in operands_of(value)]
+                values[var] = self._program.builder.emit(with_operands(value, operands))
+        return [values.get(result, result) for result in results_of(calls)]
+
+    def _outlined(
+        self, function: relax.Function, arguments: list[relax.Expr]
+    ) -> tuple[relax.Function, Layer]:
+        """The group's kernel calls, as a function of the arguments that are not literal."""
+        program = replace(self._program, builder=GraphBuilder())
+        inner = [
+            program.builder.input(x.name, shape_of(x), dtype_of(x))
+            if isinstance(x, relax.Var)
+            else x
+            for x in arguments
+        ]
+        group = Group(function, dict(zip(function.params, inner)))
+        lowered = lower_group(group, program)
+        views = [program.view(x, shape_of(old)) for x, old in zip(lowered.results, group.results)]
+        layer = Layer(group.results[0].name, lowered.method, scalar_reason(group))
+        return program.builder.function(views), layer
+
+
+def _content(argument: relax.Expr) -> Hashable:
+    value = value_of(argument)
+    if value is None:
+        return None
+    return value.tobytes() if value.nbytes <= _COMPARED_BYTES else argument
