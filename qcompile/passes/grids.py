@@ -31,10 +31,11 @@ class Grid:
     @np.errstate(all="ignore")
     def steps(self, x: np.ndarray) -> np.ndarray:
         """code - zero, as a float."""
+        if self.mode == "tract":
+            above = np.minimum(np.maximum(x, self.bottom), self.top) - self.bottom
+            return np.rint(above / self.step) - (self.zero - self.first)
         above = np.maximum(np.minimum(x, self.top), self.bottom) - self.bottom
         scaled = above * self.inverse if self.mode == "args" else above / self.step
-        if self.mode == "tract":
-            return np.rint(scaled) - (self.zero - self.first)
         return np.where(self.silent, 0, np.floor(scaled - (self.zero - self.first) + 0.5))
 
     @np.errstate(all="ignore")
@@ -49,13 +50,14 @@ class Grid:
     def whole_number(self, x: relax.Expr) -> relax.Expr:
         """The ops up to the rounding. It counts steps from 0, in tract's mode from `bottom`."""
         op, top, bottom = relax.op, constant(self.top), constant(self.bottom)
+        if self.mode == "tract":
+            above = op.subtract(op.minimum(op.maximum(x, bottom), top), bottom)
+            return op.round(op.divide(above, constant(self.step)))
         above = op.subtract(op.maximum(op.minimum(x, top), bottom), bottom)
         if self.mode == "args":
             scaled = op.multiply(above, constant(self.inverse))
         else:
             scaled = op.divide(above, constant(self.step))
-        if self.mode == "tract":
-            return op.round(scaled)
         centered = op.subtract(scaled, constant(self.zero - self.first))
         return op.floor(op.add(centered, constant(0.5, "float32")))
 

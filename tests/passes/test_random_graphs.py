@@ -176,6 +176,7 @@ def test_bit_exact_passes_hold_in_any_order_with_awkward_scales(seed):
         pipeline.remove_round_trips,
         pipeline.fold_padding,
         pipeline.tabulate,
+        lambda: pipeline.simplify_clamps([]),
     ]
     for make in net.rng.permutation(passes):
         module = checked(make(), module)
