@@ -48,6 +48,7 @@ _ON_FLOATS: dict[str, Callable[[Tensor], Tensor]] = {
     "Exp": lambda x: x.apply("exp"),
     "Log": lambda x: x.apply("log"),
     "Erf": lambda x: x.apply("erf"),
+    "Erfc": lambda x: -x.apply("erf") + 1,
     "Sigmoid": lambda x: x.apply("sigmoid"),
     "Tanh": lambda x: x.apply("tanh"),
     "Elu": lambda x: activations.elu(x, 1),
