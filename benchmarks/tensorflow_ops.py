@@ -2,7 +2,7 @@
 
     python -m benchmarks.tensorflow_ops FOLDER --threads 1
 
-FOLDER keeps the libraries between runs. All three are called from Python and return new arrays.
+FOLDER keeps the libraries until it is emptied. All are called from Python and return new arrays.
 TensorFlow runs eagerly, on tensors that it already holds. The copy moves as many bytes as the op.
 """
 

@@ -3,7 +3,7 @@
     python -m benchmarks.trained_graph FOLDER --threads 1
 
 The weights are random. The GraphDef has a batch norm after each convolution; the ONNX model has it
-folded into its scales and biases. FOLDER keeps the libraries between runs.
+folded into its scales and biases. FOLDER keeps the libraries until it is emptied.
 """
 
 import argparse

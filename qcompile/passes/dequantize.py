@@ -176,9 +176,9 @@ class _Walk:
             return None
         if name == ops.REQUANTIZE:
             scale = _f32(self._scales.get(var, 1))
-            factor = self.graph.emit(relax.op.multiply(operands[1], scale))
+            step = self.graph.emit(relax.op.multiply(operands[1], scale))
             return self._fake_quantized(
-                self._as(x, factor, constant(0, dtype_of(x))), scale, operands[2]
+                self._as(x, step, constant(0, dtype_of(x))), scale, operands[2]
             )
         if (
             name == "relax.astype"
@@ -186,9 +186,13 @@ class _Walk:
             and np.can_cast(dtype_of(x), dtype_of(var))
         ):
             return real
-        if name == "relax.add" and dtype_of(x) in SUMS and self.graph.is_constant(operands[1]):
-            bias = self._as(source.args[1], real.scale, constant(0, dtype_of(x)))
-            return replace(real, value=relax.op.add(real.value, bias))
+        if name == "relax.add" and dtype_of(x) in SUMS:
+            term = self._as(source.args[1], real.scale, constant(0, dtype_of(x)))
+            return replace(real, value=relax.op.add(real.value, term))
+        if name == "relax.multiply" and dtype_of(x) in SUMS and not shape_of(operands[1]):
+            factor = self.graph.emit(relax.op.astype(operands[1], "float32"))
+            value = self._as(x, factor, constant(0, dtype_of(x)))
+            return _Real(value, _f32(1), constant(0, dtype_of(x)))
         return self._selected(source, real) if name in _SELECTIONS else None
 
     def _fake_quantized(self, x: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> _Real:

@@ -5,6 +5,7 @@ import pytest
 
 import qcompile
 from qcompile import CompileError, ops
+from qcompile.cli import main
 from qcompile.frontends import read_model
 from qcompile.graph import Port, Signature, constant, dtype_of, shape_of, signature_of, value_of
 from qcompile.passes import pipeline
@@ -184,6 +185,7 @@ def test_input_stats_are_checked_each_on_its_own():
         "micro_kws_m_qoperator.onnx",
         "mlperf_kws_dscnn_int8.tflite",
         "mlperf_ad01_hybrid.tflite",
+        "arm_dscnn_s_int16x8.tflite",
         "tflm_micro_speech_int8.tflite",
     ],
 )
@@ -254,3 +256,10 @@ def test_dequantizing_moves_random_layers_by_a_step_at_most(seed):
     module = net.finish(net.qdq(step(x), 0.05, net.between(0, 255)))
     result = checked(pipeline.dequantize_graph([]), module, atol=0.05 * 1.001)
     assert not calls(result, "quantize")
+
+
+def test_input_stats_on_the_command_line(tmp_path, capsys):
+    path = corpus_file("models/mobilenet_v1_025_128_uint8.tflite")
+    command = ["compile", str(path), "-o", str(tmp_path / "model.so"), "--dequantize"]
+    assert main([*command, "--input-stats", "input=127.5,128"]) == 1
+    assert "a mean of 127.5, but the model's is 128" in capsys.readouterr().err
