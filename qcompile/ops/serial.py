@@ -21,7 +21,7 @@ def procedure(
     """The int32 tensor that the statements of `write(*inputs, result)` fill."""
 
     def body(sources: list[ir.Var], results: list[ir.Var]) -> tirx.Stmt:
-        with IRBuilder() as builder, T.seq_scope():
+        with IRBuilder() as builder, T.serial(0, 1):  # statements need a frame
             write(*sources, *results)
         return builder.get()
 
