@@ -27,6 +27,7 @@ class Oracle:
 
 def consult_onnxruntime(path, feeds, folder):
     model = onnx.load(path)
+    _copy_aliased_initializers(model.graph)
     varying = dict.fromkeys(feeds)
     for node in model.graph.node:
         if not varying.keys().isdisjoint(node.input):
@@ -49,6 +50,16 @@ def consult_onnxruntime(path, feeds, folder):
             expected[name] = values[name].copy()
             expected[name][:, wrapping[name]] = in_float[:, wrapping[name]]
     return Oracle(values, codes, exact.intersection(codes), expected)
+
+
+def _copy_aliased_initializers(graph):
+    """PyTorch shares equal ones through Identity nodes, which fails ONNX Runtime's exact mode."""
+    literals = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in list(graph.node):
+        if node.op_type == "Identity" and node.input[0] in literals:
+            literals[node.output[0]] = array = literals[node.input[0]]
+            graph.initializer.append(numpy_helper.from_array(array, node.output[0]))
+            graph.node.remove(node)
 
 
 def _channels_near_the_int32_limit(model):
