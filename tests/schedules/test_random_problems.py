@@ -9,11 +9,15 @@ from tests.ops import problems
 from tests.schedules.harness import TARGETS, check, runnable
 
 ROUNDS = range(int(os.environ.get("QCOMPILE_TEST_ROUNDS", "1")))
+# The small kernels share a library, since linking it takes longer than building them.
+KINDS = {make.__name__: [make] for make in problems.PRODUCTS} | {
+    "others": [make for make in problems.ALL if make not in problems.PRODUCTS]
+}
 
 
 @pytest.mark.parametrize("seed", ROUNDS)
-@pytest.mark.parametrize("make", problems.ALL, ids=lambda make: make.__name__)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("target", TARGETS)
-def test_equals_the_reference(target, make, seed, tmp_path):
+def test_equals_the_reference(target, kind, seed, tmp_path):
     rng = np.random.default_rng([seed, *target.encode()])
-    check([make(rng) for _ in range(8)], runnable(target), tmp_path)
+    check([make(rng) for make in KINDS[kind] for _ in range(8)], runnable(target), tmp_path)
