@@ -141,7 +141,8 @@ def test_the_description_is_read_without_loading(library):
     assert description["options"] == {"rounding": "fp32"}
     assert description["levels"][0]["packed_bytes"] == (4 + 7) * 16 * 4
     assert description["variants"][1]["inputs"] == [
-        {"name": "x", "shape": [7, 16], "dtype": "float32", "scale": None, "zero_point": None}
+        {"name": "x", "shape": [7, 16], "dtype": "float32"}
+        | dict.fromkeys(["scale", "zero_point", "alias"])
     ]
 
 
