@@ -27,7 +27,7 @@ class Oracle:
 
 def consult_onnxruntime(path, feeds, folder):
     model = onnx.load(path)
-    _copy_aliased_initializers(model.graph)
+    _unshare_initializers(model.graph)
     varying = dict.fromkeys(feeds)
     for node in model.graph.node:
         if not varying.keys().isdisjoint(node.input):
@@ -52,14 +52,17 @@ def consult_onnxruntime(path, feeds, folder):
     return Oracle(values, codes, exact.intersection(codes), expected)
 
 
-def _copy_aliased_initializers(graph):
-    """PyTorch shares equal ones through Identity nodes, which fails ONNX Runtime's exact mode."""
+def _unshare_initializers(graph):
+    """PyTorch stores equal ones once; ONNX Runtime's exact mode fails on a shared zero point."""
     literals = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     for node in list(graph.node):
         if node.op_type == "Identity" and node.input[0] in literals:
             literals[node.output[0]] = array = literals[node.input[0]]
             graph.initializer.append(numpy_helper.from_array(array, node.output[0]))
             graph.node.remove(node)
+        elif node.op_type == "DequantizeLinear" and literals.keys() & node.input[2:]:
+            zero, node.input[2] = literals[node.input[2]], f"{node.output[0]}/own_zero"
+            graph.initializer.append(numpy_helper.from_array(zero, node.input[2]))
 
 
 def _channels_near_the_int32_limit(model):
