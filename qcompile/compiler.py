@@ -108,6 +108,7 @@ def compile(
         input_stats=tuple(stats),
         scalar_layers=tuple(dict.fromkeys(Remark(k.tensor, k.scalar) for k in layers if k.scalar)),
         seconds=time.perf_counter() - started,
+        caveat=profile.levels[0].caveat,
         **vars(sizes),
     )
 

@@ -37,6 +37,7 @@ class Report:
     packed_bytes: int  # the weights as the kernels read them, made at load
     kernels: int
     seconds: float
+    caveat: str = ""  # about the target
 
     @property
     def integer_share(self) -> float | None:
@@ -51,6 +52,7 @@ class Report:
         lines = [
             f"{self.library} and {self.header}, for {self.target}, in {self.seconds:.1f} s",
             *([f"  levels         {', '.join(self.levels)}"] if self.levels[1:] else []),
+            *([f"  caveat         {self.caveat}"] if self.caveat else []),
             f"  multiply-adds  {self._multiply_adds()}",
             f"  library        {_size(self.library_bytes)}, {self.kernels} kernels",
             f"  memory         {_size(self.arena_bytes)} arena, "

@@ -1,16 +1,38 @@
 """Schedules: the rules that turn a fused group of ops into kernels for a target."""
 
-from qcompile.schedules import contraction, depthwise, generic, rows, winograd
-from qcompile.schedules.group import Group
-from qcompile.schedules.kernel import Lowered, Program
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-# The first template that does not decline takes a group; the generic rule takes the rest.
+from tvm import relax
+
+from qcompile.schedules import contraction, cuda, depthwise, generic, rows, winograd
+from qcompile.schedules.group import Group
+from qcompile.schedules.kernel import Declined, Lowered, Program
+from qcompile.schedules.scalar_paths import scalar_reason
+from qcompile.targets import Gpu, Target
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The first template that does not decline takes a group; the generic rule takes the rest."""
+
+    templates: Sequence[Callable[[Group, Program], Lowered | Declined]]
+    generic: Callable[[Group, Program], Sequence[relax.Expr]]
+    slow_reason: Callable[[Group], str]  # for the report; empty on a fast path
+
+
 TEMPLATES = depthwise.lower, winograd.lower, contraction.lower, rows.lower
+
+RULES = {
+    Target: Rules(TEMPLATES, generic.lower, scalar_reason),
+    Gpu: Rules(cuda.TEMPLATES, cuda.generic.lower, cuda.slow_reason),
+}
 
 
 def lower_group(group: Group, program: Program) -> Lowered:
-    for template in TEMPLATES:
+    rules = RULES[type(program.target)]
+    for template in rules.templates:
         lowered = template(group, program)
         if isinstance(lowered, Lowered):
             return lowered
-    return Lowered(generic.lower(group, program), "generic")
+    return Lowered(rules.generic(group, program), "generic")

@@ -7,13 +7,13 @@ from itertools import groupby
 
 import numpy as np
 import tvm_ffi
-from tvm import ir, relax, s_tir, tirx
+from tvm import ir, relax, s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from qcompile.graph import Shape, shape_of
 from qcompile.ops.registry import CUTS
 from qcompile.schedules.group import Group
-from qcompile.schedules.kernel import Program
+from qcompile.schedules.kernel import Kernel, Program
 from qcompile.schedules.loops import cuts_of, extent_of
 from qcompile.schedules.strips import vectorize
 from qcompile.schedules.transposes import transpose
@@ -27,6 +27,11 @@ FEWEST_LANES = 4
 
 
 def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
+    kernel, outputs = declare(group, program)
+    return kernel.call(outputs, partial(schedule, program.target))
+
+
+def declare(group: Group, program: Program) -> tuple[Kernel, list[te.Tensor]]:
     kernel = group.kernel(program, group.op.rpartition(".")[2] or "elementwise")
     if group.anchor is None:
         runs = _mergeable_axes(group)
@@ -36,7 +41,7 @@ def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
         anchor, rank = group.tensor(kernel, group.anchor), len(group.shape)
         # A scalar is seen as one element, so that there is a loop to mark.
         outputs = group.finish(kernel, group.shape or (1,), lambda *i: anchor(*i[:rank]))
-    return kernel.call(outputs, partial(schedule, program.target))
+    return kernel, outputs
 
 
 def _mergeable_axes(group: Group) -> list[list[int]]:
@@ -59,7 +64,12 @@ def _is_procedure(body: s_tir.SBlock) -> bool:
 
 
 def schedule(target: Target, sch: s_tir.Schedule) -> None:
-    """Inlines what is neither a reduction nor an output, and gives the rest a loop nest each."""
+    for block in inline(sch):
+        schedule_block(sch, block, target)
+
+
+def inline(sch: s_tir.Schedule) -> list[SBlockRV]:
+    """Inlines what is neither a reduction nor an output. The rest need a loop nest each."""
     outputs = set(sch.mod["main"].params)
     kept = []
     for block in sch.get_child_blocks(sch.get_sblock("root")):
@@ -76,8 +86,7 @@ def schedule(target: Target, sch: s_tir.Schedule) -> None:
         for reader in readers if cuts else ():
             sch.annotate(reader, CUTS, list(cuts))
         sch.compute_inline(block)
-    for block in kept:
-        schedule_block(sch, block, target)
+    return kept
 
 
 def lanes_of(sch: s_tir.Schedule, block: SBlockRV, target: Target) -> int:

@@ -77,6 +77,10 @@ class Kernel:
         self._arguments = arguments
         self._inputs: dict[tuple[relax.Expr, Shape], te.Tensor] = {}
 
+    @property
+    def inputs(self) -> list[te.Tensor]:
+        return list(self._inputs.values())
+
     def read(self, tensor: relax.Expr, shape: Shape | None = None) -> te.Tensor:
         """A placeholder for a group's parameter or an earlier kernel's result, seen as `shape`."""
         key = tensor, shape_of(tensor) if shape is None else shape
@@ -92,7 +96,7 @@ class Kernel:
     ) -> list[relax.Expr]:
         """Adds the call to the program. `schedule` depends only on the expression and `knobs`."""
         program = self.program
-        tensors = [*self._inputs.values(), *outputs]
+        tensors = [*self.inputs, *outputs]
         if (largest := max(math.prod(extents(tensor)) for tensor in tensors)) > _MOST_ELEMENTS:
             raise CompileError(
                 f"{program.builder.name!r} needs a tensor of {largest:,} elements, but the limit "

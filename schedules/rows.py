@@ -34,6 +34,12 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if not group.op or not reduces_rows(group.steps[group.anchor]):
         return Declined()
     kernel = group.kernel(program, "rows")
+    outputs = declare(group, kernel)
+    schedule = partial(_schedule, program.target, shape_of(group.operands[0])[-1], len(outputs))
+    return Lowered(kernel.call(outputs, schedule), "rows")
+
+
+def declare(group: Group, kernel: Kernel) -> list[te.Tensor]:
     stages: dict[relax.Var, te.Tensor] = {}
     for var, call in group.steps.items():
         if not is_elementwise(call):
@@ -45,9 +51,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         for operand in operands_of(call):
             if operand in group.steps and shape_of(operand) == shape_of(group.anchor):
                 _stage(group, kernel, stages, operand)
-    outputs = [_stage(group, kernel, stages, result) for result in group.results]
-    schedule = partial(_schedule, program.target, shape_of(group.operands[0])[-1], len(outputs))
-    return Lowered(kernel.call(outputs, schedule), "rows")
+    return [_stage(group, kernel, stages, result) for result in group.results]
 
 
 def _stage(

@@ -6,11 +6,12 @@ from pathlib import Path
 from qcompile.errors import CompileError
 from qcompile.runtime import host_architecture
 from qcompile.targets import features
-from qcompile.targets.profile import Family, Profile, Target
+from qcompile.targets.profile import Family, Gpu, Profile, Target
 from qcompile.targets.reading import BUILTIN, is_path, read_profile, suggestion
 
 __all__ = [
     "Family",
+    "Gpu",
     "Profile",
     "Target",
     "builtin_targets",
@@ -52,6 +53,8 @@ def host_features() -> frozenset[str]:
 
 
 def runs_here(profile: Profile) -> bool:
+    if isinstance(profile, Gpu):
+        return profile.architecture == host_architecture() and features.host_sm() >= profile.sm
     return any(
         level.architecture == host_architecture() and host_features() >= set(level.requires)
         for level in profile.levels

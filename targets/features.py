@@ -1,5 +1,6 @@
 """The architectures, and the CPU features that a profile may require: those of codegen/c/cpu.c."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,9 +60,23 @@ FEATURES = {
 }
 
 CPUINFO = Path("/proc/cpuinfo")
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 
 
 def host_features(triple: str) -> frozenset[str]:
     """Those that this machine has, if it is of that architecture."""
     words = set(CPUINFO.read_text().split()) if CPUINFO.exists() else set()
     return frozenset(feature.name for feature in FEATURES[triple] if feature.in_cpuinfo in words)
+
+
+def host_sm() -> int:
+    """The compute capability of this machine's first GPU, as 87 for 8.7; 0 if there is none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    if not driver.cuInit(0) and not driver.cuDeviceGet(ctypes.byref(device), 0):
+        driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    return 10 * major.value + minor.value

@@ -1,6 +1,7 @@
 """What a profile holds."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Target:
     l1_bytes: int
     l2_bytes: int
 
+    caveat: ClassVar[str] = ""  # what the compile report says of every such target
+
     @property
     def architecture(self) -> str:
         """One of x86_64, aarch64 and armv7."""
@@ -34,6 +37,21 @@ class Target:
         # Without a vendor LLVM misreads the rest, and takes another calling convention on ARMv7.
         triple, features = self.triple.replace("-", "-unknown-", 1), list(self.llvm_features)
         return {"kind": "llvm", "mtriple": triple, "mcpu": self.llvm_cpu, "mattr": features}
+
+
+@dataclass(frozen=True)
+class Gpu(Target):
+    """An NVIDIA GPU, which runs all kernels. The inherited fields describe its host."""
+
+    sm: int  # the compute capability: 87 for 8.7
+    multiprocessors: int
+
+    caveat = "CUDA has not yet run on hardware: its kernels are checked only under emulation"
+
+    @property
+    def resident_threads(self) -> int:
+        """About as many as keep it busy."""
+        return 512 * self.multiprocessors
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,15 @@ from typing import Any, get_origin
 
 from qcompile.errors import CompileError
 from qcompile.targets.features import FEATURES
-from qcompile.targets.profile import Family, Profile, Target
+from qcompile.targets.profile import Family, Gpu, Profile, Target
 
 FORMAT_VERSION = 1
 
 BUILTIN = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
 
-_TARGET_KEYS = {f.name: get_origin(f.type) or f.type for f in fields(Target) if f.name != "name"}
+_GPU_KEYS = {f.name: get_origin(f.type) or f.type for f in fields(Gpu) if f.name != "name"}
+_TARGET_KEYS = {f.name: _GPU_KEYS[f.name] for f in fields(Target) if f.name != "name"}
+_SMS = "75", "80", "86", "87", "89", "90"  # those with int8 tensor cores that NVRTC knows
 _FAMILY_KEYS = {"description": str, "levels": tuple}
 _KINDS = {str: "a string", int: "a whole number", tuple: "a list of strings"}
 _RANGES = {"vector_registers": (8, 32), "l1_bytes": (2**12, 2**30), "l2_bytes": (2**12, 2**30)}
@@ -74,12 +76,13 @@ def _profile(given: dict[str, Any], path: Path, readers: tuple[Path, ...]) -> Pr
         values = own | _typed(given, _FAMILY_KEYS)
         values["levels"] = tuple(map(other, values["levels"]))
         return _checked_family(Family(**values))
-    values = own | _typed(given, _TARGET_KEYS | {"base": str})
+    values = own | _typed(given, _GPU_KEYS | {"base": str})
     if "base" in values:
         values = vars(other(values.pop("base"))) | values
-    if missing := [key for key in _TARGET_KEYS if key not in values]:
+    on_gpu = bool(values.keys() & _GPU_KEYS.keys() - _TARGET_KEYS.keys())
+    if missing := [key for key in (_GPU_KEYS if on_gpu else _TARGET_KEYS) if key not in values]:
         raise _MistakeError(f"no value for {', '.join(missing)}; add them, or name a `base` target")
-    return _checked_target(Target(**values))
+    return _checked_target(_checked_gpu(Gpu(**values)) if on_gpu else Target(**values))
 
 
 def _typed(given: Mapping[str, Any], kinds: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,7 +116,19 @@ def _checked_target(target: Target) -> Target:
     return target
 
 
+def _checked_gpu(gpu: Gpu) -> Gpu:
+    if str(gpu.sm) not in _SMS:
+        raise _MistakeError(f"sm is {gpu.sm}, but must be one of {', '.join(_SMS)}")
+    if gpu.multiprocessors < 1:
+        raise _MistakeError(f"multiprocessors is {gpu.multiprocessors}, but must be at least 1")
+    if gpu.architecture == "armv7":
+        raise _MistakeError("a GPU needs a 64-bit host")
+    return gpu
+
+
 def _checked_family(family: Family) -> Family:
+    if gpus := [level.name for level in family.levels if isinstance(level, Gpu)]:
+        raise _MistakeError(f"{gpus[0]} is a GPU, and cannot be one of several levels")
     if not family.levels:
         raise _MistakeError("levels is empty")
     for better, worse in combinations(family.levels, 2):

@@ -3,14 +3,14 @@
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import tvm
 
-from qcompile.codegen import sources, toolchain
+from qcompile.codegen import cuda, sources, toolchain
 from qcompile.codegen.kernels import write_kernel
 from qcompile.codegen.memory import Block, place_in_a_row
 from qcompile.codegen.plan import Plan, make_plan
@@ -18,7 +18,7 @@ from qcompile.codegen.program import Program
 from qcompile.errors import CompileError
 from qcompile.files import replacing
 from qcompile.runtime import INTERFACE_SYMBOL
-from qcompile.targets import Profile
+from qcompile.targets import Gpu, Profile, Target
 
 MOST_BUILD_THREADS = 16
 
@@ -61,8 +61,10 @@ def write_library(
             tempfile.TemporaryDirectory(prefix="qcompile-") as folder_name,
         ):
             folder = Path(folder_name)
-            plans, objects = _write_objects(programs, target, folder)
             constant_bytes = _write_constants(constants, folder / "constants.bin")
+            with ThreadPoolExecutor(_build_threads()) as pool:
+                write_objects = _BACKENDS[type(target.levels[0])]
+                plans, objects = write_objects(programs, target, folder, pool)
             described = sources.description(plans, constant_bytes, target, prefix, options or {})
             (folder / "description.json").write_text(described)
             (folder / "model.h").write_bytes(header)
@@ -81,24 +83,31 @@ def write_library(
     )
 
 
+def _build_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MOST_BUILD_THREADS)
+
+
 def _write_objects(
-    programs: Sequence[Program], target: Profile, folder: Path
+    programs: Sequence[Program], target: Profile, folder: Path, pool: Executor
 ) -> tuple[list[Plan], list[str]]:
     """Builds the kernels and the runtime side by side; TVM releases the GIL."""
     tvm.target.Target(target.levels[0].llvm)  # LLVM's first use is not thread-safe
     levels = list(zip(target.levels, programs, strict=True))
     jobs = [(function, level) for level, program in levels for function in program.functions]
     paths = [folder / f"kernel{i}.o" for i in range(len(jobs))]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(min(cores or 1, MOST_BUILD_THREADS)) as pool:
-        runtime = pool.submit(toolchain.runtime_object, target.triple)
-        kernels = pool.map(lambda job, path: write_kernel(job[0], job[1], path), jobs, paths)
-        plans = [
-            make_plan(level, program, list(islice(kernels, len(program.functions))))
-            for level, program in levels
-        ]
-        (folder / "runtime.o").write_bytes(runtime.result())
+    runtime = pool.submit(toolchain.runtime_object, target.triple)
+    kernels = pool.map(lambda job, path: write_kernel(job[0], job[1], path), jobs, paths)
+    plans = [
+        make_plan(level, program, list(islice(kernels, len(program.functions))))
+        for level, program in levels
+    ]
+    (folder / "runtime.o").write_bytes(runtime.result())
     return plans, ["runtime.o", *(path.name for path in paths)]
+
+
+# For each kind of target: its plans, and the files to link, which it writes into the folder.
+_BACKENDS = {Target: _write_objects, Gpu: cuda.write_objects}
 
 
 def _write_constants(constants: Mapping[bytes, Block], path: Path) -> int:

@@ -82,7 +82,7 @@ def header(program: Program, target: Profile, prefix: str) -> str:
                 f" *   {side} {i}: {_string(port.name)}, {port.dtype} {list(port.shape)}"
                 for i, port in enumerate(ports)
             ]
-    return _fill(
+    return fill(
         "model.h.in",
         prefix=prefix,
         target=_string(target.name),
@@ -99,7 +99,7 @@ def tables(plans: Sequence[Plan], target: Profile, prefix: str) -> str:
     levels = [_level(plan, steps) for plan in plans]
     symbols = dict.fromkeys(step.launch.symbol for step in steps)
     ports = (map(_port, [*v.inputs, *v.outputs]) for v in plans[0].program.variants)
-    return _fill(
+    return fill(
         "model.c.in",
         prefix=prefix,
         section=DESCRIPTION_SECTION,
@@ -113,7 +113,7 @@ def tables(plans: Sequence[Plan], target: Profile, prefix: str) -> str:
     )
 
 
-def _fill(template: str, **fields: object) -> str:
+def fill(template: str, **fields: object) -> str:
     return Template((C_FOLDER / template).read_text(encoding="utf-8")).substitute(fields)
 
 
@@ -122,60 +122,60 @@ def _level(plan: Plan, steps: list[Step]) -> str:
 
     def listed(routine: Routine) -> str:
         steps.extend(routine.steps)
-        return _braces(len(steps) - len(routine.steps), len(routine.steps))
+        return braces(len(steps) - len(routine.steps), len(routine.steps))
 
-    return _braces(
+    return braces(
         _string(plan.target.name),
         _array("char *const", [*map(_string, plan.target.requires), "NULL"]),
         listed(plan.load),
         _array("qc_variant", map(_variant, plan.program.variants, map(listed, plan.runs))),
         plan.packed_bytes,
-        _braces(plan.load.arena_bytes, plan.load.thread_bytes),
-        _braces(plan.arena_bytes, plan.thread_bytes),
+        braces(plan.load.arena_bytes, plan.load.thread_bytes),
+        braces(plan.arena_bytes, plan.thread_bytes),
         plan.arena_bytes - plan.state_bytes,
         _copies((initial, state) for state, initial in plan.program.states.items()),
     )
 
 
 def _variant(variant: Variant, routine: str) -> str:
-    checks = [_braces(_place(flag), _string(message)) for flag, message in variant.checks]
-    return _braces(routine, _copies(variant.copies), _counted("qc_check", checks))
+    checks = [braces(_place(flag), _string(message)) for flag, message in variant.checks]
+    return braces(routine, _copies(variant.copies), counted("qc_check", checks))
 
 
 def _copies(pairs: Iterable[tuple[Block, Block]]) -> str:
-    return _counted("qc_copy", [_braces(_place(data), _place(to), to.size) for data, to in pairs])
+    return counted("qc_copy", [braces(_place(data), _place(to), to.size) for data, to in pairs])
 
 
 def _step(step: Step) -> str:
-    places = _counted("qc_place", [_place(block) for block in step.blocks])
-    return "\n    " + _braces(step.launch.symbol, step.launch.extent, step.launch.round, places)
+    places = counted("qc_place", [_place(block) for block in step.blocks])
+    return "\n    " + braces(step.launch.symbol, step.launch.extent, step.launch.round, places)
 
 
 def _place(block: Block) -> str:
-    return _braces(block.offset, int(block.space))
+    return braces(block.offset, int(block.space))
 
 
 def _port(port: Port) -> str:
-    return _braces(
+    return braces(
         _string(port.name),
         _string(port.dtype.name),
         math.prod(port.shape) * port.dtype.itemsize,
-        _counted("int64_t", [str(extent) for extent in port.shape]),
+        counted("int64_t", [str(extent) for extent in port.shape]),
         float(port.scale or 0).hex(),
         port.zero_point or 0,
     )
 
 
-def _braces(*fields: object) -> str:
+def braces(*fields: object) -> str:
     return "{" + ", ".join(map(str, fields)) + "}"
 
 
 def _array(element: str, items: Iterable[str]) -> str:
     items = list(items)
-    return f"(const {element}[]){_braces(*items)}" if items else "NULL"
+    return f"(const {element}[]){braces(*items)}" if items else "NULL"
 
 
-def _counted(element: str, items: Sequence[str]) -> str:
+def counted(element: str, items: Sequence[str]) -> str:
     return f"{len(items)}, {_array(element, items)}"
 
 

@@ -12,6 +12,7 @@ from qcompile.codegen.sources import C_FOLDER
 from qcompile.errors import CompileError
 
 GLIBC = "2.17"
+CPU_RUNTIME = tuple(sorted(source.name for source in C_FOLDER.glob("*.c")))
 
 # The oldest CPU of each architecture, because the runtime has to run in order to say that the
 # kernels cannot. Zig's own baseline for ARMv7 has NEON.
@@ -19,11 +20,10 @@ _BASELINES = {"armv7-linux-gnueabihf": ("arm-linux-gnueabihf", "baseline+vfp3d16
 
 
 @cache
-def runtime_object(triple: str) -> bytes:
+def runtime_object(triple: str, sources: tuple[str, ...] = CPU_RUNTIME) -> bytes:
     """The C runtime, which is the same for every model."""
     with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
-        sources = sorted(C_FOLDER.glob("*.c"))
-        Path(name, "all.c").write_text("".join(f"#include <{s.name}>\n" for s in sources))
+        Path(name, "all.c").write_text("".join(f"#include <{s}>\n" for s in sources))
         _cc(triple, ["-c", "-O2", "-D_GNU_SOURCE", "all.c", "-o", "runtime.o"], Path(name))
         return Path(name, "runtime.o").read_bytes()
 

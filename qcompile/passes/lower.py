@@ -20,10 +20,9 @@ from qcompile.graph import (
     value_of,
     with_operands,
 )
-from qcompile.schedules import lower_group
+from qcompile.schedules import RULES, lower_group
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
-from qcompile.schedules.scalar_paths import scalar_reason
 from qcompile.targets import Target
 
 # Larger constants count as equal only if they are the same object.
@@ -106,7 +105,8 @@ class _Lowerings:
         group = Group(function, dict(zip(function.params, inner)))
         lowered = lower_group(group, program)
         views = [program.view(x, shape_of(old)) for x, old in zip(lowered.results, group.results)]
-        layer = Layer(group.results[0].name, lowered.method, scalar_reason(group))
+        slow = RULES[type(program.target)].slow_reason(group)
+        layer = Layer(group.results[0].name, lowered.method, slow)
         return program.builder.function(views), layer
 
 

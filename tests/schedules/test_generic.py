@@ -78,13 +78,12 @@ def test_a_long_chain_is_a_few_kernels(tmp_path):
     assert len(check([of_arrays(chain, floats(100))], runnable("host"), tmp_path)) < 30
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_movement_and_reductions(target, tmp_path):
+def movement_and_reductions():
     def permuted(array, axes):
         return of_arrays(lambda x: op.permute_dims(x, axes), array)
 
     picks = constant([3, 0, 0, 2], "int32")
-    problems = [
+    return [
         permuted(bytes_(1, 3, 50, 37), [0, 2, 3, 1]),
         permuted(bytes_(2, 19, 21, 45), [0, 3, 1, 2]),
         permuted(floats(301, 7), [1, 0]),
@@ -107,7 +106,11 @@ def test_movement_and_reductions(target, tmp_path):
         of_arrays(lambda x: op.sum(x, 0), floats(0, 9)),
         of_arrays(lambda x: op.argmax(x, -1), bytes_(90, 21)),
     ]
-    check(problems, runnable(target), tmp_path)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_movement_and_reductions(target, tmp_path):
+    check(movement_and_reductions(), runnable(target), tmp_path)
 
 
 @pytest.mark.parametrize("function", [op.abs, op.permute_dims, op.max])
@@ -131,8 +134,7 @@ def test_scalar_paths_are_named(tmp_path):
     assert not reasons[3]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_reductions_along_rows_are_one_kernel(target, tmp_path):
+def reductions_along_rows():
     def normalized(x, gain):
         size = constant(x.ty.shape[-1].value, "float32")
         centered = op.subtract(x, op.divide(op.sum(x, -1, keepdims=True), size))
@@ -154,5 +156,10 @@ def test_reductions_along_rows_are_one_kernel(target, tmp_path):
         of_arrays(lambda x: op.max(op.multiply(constant(2, "float32"), x), 1, True), floats(3, 40)),
     ]
     module, inputs = side_by_side(problems)
-    layers = check([(merge_common_subexpressions()(module), inputs)], runnable(target), tmp_path)
-    assert [layer.method for layer in layers] == ["rows"] * len(problems)
+    return merge_common_subexpressions()(module), inputs
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_reductions_along_rows_are_one_kernel(target, tmp_path):
+    layers = check([reductions_along_rows()], runnable(target), tmp_path)
+    assert [layer.method for layer in layers] == ["rows"] * 6

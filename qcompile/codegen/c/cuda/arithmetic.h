@@ -1,0 +1,26 @@
+/* What kernels use of plain C++. Memory is passed as a reference to its first element. */
+
+template <class To, class From> __device__ inline To reinterpret(From value) {
+  To result;
+  memcpy(&result, &value, sizeof result);
+  return result;
+}
+
+/* As on a CPU, the second operand wins a tie or against a NaN. */
+template <class T> __device__ inline T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> __device__ inline T larger(T a, T b) { return a > b ? a : b; }
+template <class T> __device__ inline bool differs(T a, T b) { return a < b || a > b; }
+
+template <class T> __device__ inline T floor_div(T a, T b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+template <class T> __device__ inline T floor_mod(T a, T b) { return a - floor_div(a, b) * b; }
+
+template <class T> __device__ inline int load_word(const T &first) {
+  return *reinterpret_cast<const int *>(&first);
+}
+
+template <class T> __device__ inline void copy_16_bytes(int &to, const T &from) {
+  *reinterpret_cast<int4 *>(&to) = *reinterpret_cast<const int4 *>(&from);
+}

@@ -1,0 +1,326 @@
+/* Loading a model onto a GPU, its contexts, and a call. An `int` result is the driver's. */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver.h"
+
+enum { PORT_ALIGNMENT = 256 };
+
+/* What contexts share. */
+typedef struct {
+  atomic_int sessions;
+  qc_driver cuda;
+  int device;
+  qc_handle context; /* the device's primary one, which PyTorch uses too */
+  qc_device_address constants, packed;
+  qc_handle handles[]; /* the modules, then the kernels */
+} qc_weights;
+
+struct qc_session {
+  pthread_mutex_t turn;
+  qc_weights *weights;
+  qc_handle stream;
+  qc_device_address arena, ports;
+  char *pinned;       /* the host's copy of `ports`, and then a byte for each check */
+  qc_handle graphs[]; /* by variant */
+};
+
+/* Memory */
+
+static int port_count(void) { return qc_model.inputs + qc_model.outputs; }
+
+/* Every variant lays its inputs and outputs out in a row. */
+static size_t port_offset(int variant, int port) {
+  size_t offset = 0;
+  for (int i = 0; i < port; i++) {
+    offset += qc_model.ports[variant][i].bytes;
+    offset += -offset % PORT_ALIGNMENT;
+  }
+  return offset;
+}
+
+static qc_device_address address_of(const qc_session *session, int variant, qc_place place) {
+  switch (place.space) {
+  case QC_CONSTANTS:
+    return session->weights->constants + place.offset;
+  case QC_PACKED:
+    return session->weights->packed + place.offset;
+  case QC_ARENA:
+    return session->arena + place.offset;
+  case QC_STATE:
+    return session->arena + qc_model.levels->state_offset + place.offset;
+  default:
+    return session->ports + port_offset(variant, place.space - QC_CALLER) + place.offset;
+  }
+}
+
+static int allocate(const qc_driver *cuda, qc_device_address *address, size_t bytes) {
+  return cuda->cuMemAlloc(address, bytes ? bytes : 1); /* the driver refuses zero */
+}
+
+/* Queueing work */
+
+int qc_launch(int kernel, void *const *buffers, int32_t blocks) {
+  const qc_session *session = buffers[0];
+  const qc_weights *weights = session->weights;
+  return weights->cuda.cuLaunchKernel(weights->handles[qc_code.image_count + kernel], blocks, 1, 1,
+                                      qc_code.kernels[kernel].threads, 1, 1, 0, session->stream,
+                                      (void **)buffers + 1, NULL);
+}
+
+static int queue_routine(qc_session *session, int variant, qc_routine routine) {
+  for (int i = 0; i < routine.count; i++) {
+    const qc_step *step = &qc_model.steps[routine.first + i];
+    qc_device_address addresses[step->buffer_count + 1];
+    void *buffers[step->buffer_count + 1];
+    buffers[0] = session;
+    for (int b = 0; b < step->buffer_count; b++) {
+      addresses[b] = address_of(session, variant, step->buffers[b]);
+      buffers[b + 1] = &addresses[b];
+    }
+    QC_TRY(step->stage(buffers, 0, step->extent, step->round));
+  }
+  return 0;
+}
+
+/* Either the copies into the state, or the others. */
+static int queue_copies(qc_session *session, int variant, int count, const qc_copy *copies,
+                        bool into_state) {
+  for (const qc_copy *copy = copies; count--; copy++)
+    if (copy->bytes && (copy->to.space == QC_STATE) == into_state)
+      QC_TRY(session->weights->cuda.cuMemcpyDtoDAsync(address_of(session, variant, copy->to),
+                                                      address_of(session, variant, copy->from),
+                                                      copy->bytes, session->stream));
+  return 0;
+}
+
+static int queue_reset(qc_session *session) {
+  return queue_copies(session, 0, qc_model.levels->reset_count, qc_model.levels->resets, true);
+}
+
+static int queue_call(qc_session *session, int index) {
+  const qc_driver *cuda = &session->weights->cuda;
+  const qc_variant *variant = &qc_model.levels->variants[index];
+  size_t outputs = port_offset(index, qc_model.inputs), end = port_offset(index, port_count());
+  if (outputs)
+    QC_TRY(cuda->cuMemcpyHtoDAsync(session->ports, session->pinned, outputs, session->stream));
+  QC_TRY(queue_routine(session, index, variant->routine));
+  QC_TRY(queue_copies(session, index, variant->copy_count, variant->copies, false));
+  if (end > outputs)
+    QC_TRY(cuda->cuMemcpyDtoHAsync(session->pinned + outputs, session->ports + outputs,
+                                   end - outputs, session->stream));
+  for (int i = 0; i < variant->check_count; i++)
+    QC_TRY(cuda->cuMemcpyDtoHAsync(session->pinned + end + i,
+                                   address_of(session, index, variant->checks[i].passed), 1,
+                                   session->stream));
+  return 0;
+}
+
+static int record_graph(qc_session *session, int variant) {
+  const qc_driver *cuda = &session->weights->cuda;
+  qc_handle graph = NULL;
+  /* In this mode, other threads may go on using the GPU. */
+  QC_TRY(cuda->cuStreamBeginCapture(session->stream, QC_CUDA_CAPTURE_THREAD_LOCAL));
+  int result = queue_call(session, variant);
+  int ended = cuda->cuStreamEndCapture(session->stream, &graph);
+  if (!result) result = ended;
+  if (!result) result = cuda->cuGraphInstantiateWithFlags(&session->graphs[variant], graph, 0);
+  if (graph) cuda->cuGraphDestroy(graph);
+  return result;
+}
+
+/* Contexts. The caller's own CUDA context is current again when a function returns. */
+
+static int enter(const qc_weights *weights) {
+  return weights->cuda.cuCtxPushCurrent(weights->context);
+}
+
+static void leave(const qc_weights *weights) { weights->cuda.cuCtxPopCurrent(&(qc_handle){0}); }
+
+static int load_kernels(qc_weights *weights) {
+  const qc_driver *cuda = &weights->cuda;
+  qc_handle *modules = weights->handles, *kernels = modules + qc_code.image_count;
+  for (int i = 0; i < qc_code.image_count; i++) {
+    int result = cuda->cuModuleLoadData(&modules[i], qc_code.images[i].cubin);
+    if (result == QC_CUDA_NO_BINARY_FOR_GPU)
+      result = cuda->cuModuleLoadData(&modules[i], qc_code.images[i].ptx);
+    QC_TRY(result);
+  }
+  for (int i = 0; i < qc_code.kernel_count; i++)
+    QC_TRY(cuda->cuModuleGetFunction(&kernels[i], modules[qc_code.kernels[i].image],
+                                     qc_code.kernels[i].name));
+  return 0;
+}
+
+static int load_weights(qc_session *session) {
+  qc_weights *weights = session->weights;
+  const qc_driver *cuda = &weights->cuda;
+  QC_TRY(load_kernels(weights));
+  QC_TRY(allocate(cuda, &weights->constants, qc_code.constant_bytes));
+  QC_TRY(allocate(cuda, &weights->packed, qc_model.levels->packed_bytes));
+  QC_TRY(allocate(cuda, &session->arena, qc_model.levels->load_memory.shared));
+  if (qc_code.constant_bytes)
+    QC_TRY(cuda->cuMemcpyHtoDAsync(weights->constants, qc_model.constants, qc_code.constant_bytes,
+                                   session->stream));
+  QC_TRY(queue_routine(session, 0, qc_model.levels->load));
+  QC_TRY(cuda->cuStreamSynchronize(session->stream));
+  qc_device_address arena = session->arena;
+  session->arena = 0;
+  return cuda->cuMemFree(arena);
+}
+
+static int prepare(qc_session *session, bool first) {
+  const qc_driver *cuda = &session->weights->cuda;
+  QC_TRY(cuda->cuStreamCreate(&session->stream, QC_CUDA_STREAM_NON_BLOCKING));
+  if (first) QC_TRY(load_weights(session));
+  size_t most = 1;
+  for (int i = 0; i < qc_model.variant_count; i++) {
+    size_t bytes = port_offset(i, port_count()) + qc_model.levels->variants[i].check_count;
+    if (bytes > most) most = bytes;
+  }
+  QC_TRY(allocate(cuda, &session->arena, qc_model.levels->run_memory.shared));
+  QC_TRY(allocate(cuda, &session->ports, most));
+  QC_TRY(cuda->cuMemHostAlloc((void **)&session->pinned, most, 0));
+  for (int i = 0; i < qc_model.variant_count; i++) QC_TRY(record_graph(session, i));
+  return queue_reset(session);
+}
+
+static void release(qc_weights *weights) {
+  if (--weights->sessions) return;
+  const qc_driver *cuda = &weights->cuda;
+  if (weights->context && !enter(weights)) {
+    if (weights->constants) cuda->cuMemFree(weights->constants);
+    if (weights->packed) cuda->cuMemFree(weights->packed);
+    for (int i = 0; i < qc_code.image_count; i++)
+      if (weights->handles[i]) cuda->cuModuleUnload(weights->handles[i]);
+    leave(weights);
+  }
+  if (weights->context) cuda->cuDevicePrimaryCtxRelease(weights->device);
+  free(weights);
+}
+
+static qcompile_status no_memory(qcompile_error *error) {
+  return qc_fail(error, QCOMPILE_NO_RESOURCES, "there is not enough memory for the model");
+}
+
+static qcompile_status create(qc_weights *weights, bool first, int threads, qc_session **result,
+                              qcompile_error *error) {
+  if (threads < 0 || threads > QC_MOST_THREADS)
+    return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "threads is %d, but must be from 1 to %d", threads,
+                   QC_MOST_THREADS);
+  qc_session *session = calloc(1, sizeof *session + qc_model.variant_count * sizeof(qc_handle));
+  if (!session) return no_memory(error);
+  pthread_mutex_init(&session->turn, NULL);
+  session->weights = weights;
+  weights->sessions++;
+  int outcome = enter(weights);
+  if (!outcome) {
+    outcome = prepare(session, first);
+    leave(weights);
+  }
+  qcompile_status status = qc_driver_status(&weights->cuda, outcome, error);
+  if (status)
+    qc_close(session);
+  else
+    *result = session;
+  return status;
+}
+
+qcompile_status qc_open(int threads, qc_session **result, qcompile_error *error) {
+  if (!result) return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "the place for the context is NULL");
+  *result = NULL;
+  size_t handles = qc_code.image_count + qc_code.kernel_count;
+  qc_weights *weights = calloc(1, sizeof *weights + handles * sizeof(qc_handle));
+  if (!weights) return no_memory(error);
+  weights->sessions = 1;
+  qc_driver *cuda = &weights->cuda;
+  qcompile_status status = qc_find_gpu(cuda, &weights->device, error);
+  if (!status)
+    status = qc_driver_status(
+        cuda, cuda->cuDevicePrimaryCtxRetain(&weights->context, weights->device), error);
+  if (!status) status = create(weights, true, threads, result, error);
+  release(weights);
+  return status;
+}
+
+qcompile_status qc_share(qc_session *other, int threads, qc_session **result,
+                         qcompile_error *error) {
+  if (result) *result = NULL;
+  if (!other || !result) return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "a context is NULL");
+  return create(other->weights, false, threads, result, error);
+}
+
+void qc_close(qc_session *session) {
+  if (!session) return;
+  const qc_driver *cuda = &session->weights->cuda;
+  if (!enter(session->weights)) {
+    if (session->stream) cuda->cuStreamSynchronize(session->stream);
+    for (int i = 0; i < qc_model.variant_count; i++)
+      if (session->graphs[i]) cuda->cuGraphExecDestroy(session->graphs[i]);
+    if (session->pinned) cuda->cuMemFreeHost(session->pinned);
+    if (session->ports) cuda->cuMemFree(session->ports);
+    if (session->arena) cuda->cuMemFree(session->arena);
+    if (session->stream) cuda->cuStreamDestroy(session->stream);
+    leave(session->weights);
+  }
+  release(session->weights);
+  pthread_mutex_destroy(&session->turn);
+  free(session);
+}
+
+int qc_thread_count(const qc_session *session) { return session ? 1 : 0; }
+
+const char *qc_level_name(const qc_session *session) {
+  return session ? qc_model.levels->name : NULL;
+}
+
+/* If the driver fails here, the next call says so. */
+void qc_clear_state(qc_session *session) {
+  if (!session || enter(session->weights)) return;
+  pthread_mutex_lock(&session->turn);
+  queue_reset(session);
+  pthread_mutex_unlock(&session->turn);
+  leave(session->weights);
+}
+
+/* A call */
+
+static int replay(qc_session *session, int index, void *const *buffers, const char **refusal) {
+  const qc_driver *cuda = &session->weights->cuda;
+  const qc_variant *variant = &qc_model.levels->variants[index];
+  const qcompile_port *ports = qc_model.ports[index];
+  for (int i = 0; i < qc_model.inputs; i++)
+    if (ports[i].bytes) memcpy(session->pinned + port_offset(index, i), buffers[i], ports[i].bytes);
+  QC_TRY(cuda->cuGraphLaunch(session->graphs[index], session->stream));
+  QC_TRY(cuda->cuStreamSynchronize(session->stream));
+  const char *passed = session->pinned + port_offset(index, port_count());
+  for (int i = 0; i < variant->check_count; i++)
+    if (!passed[i]) {
+      *refusal = variant->checks[i].message;
+      return 0;
+    }
+  for (int i = qc_model.inputs; i < port_count(); i++)
+    if (ports[i].bytes) memcpy(buffers[i], session->pinned + port_offset(index, i), ports[i].bytes);
+  /* Only these write the state, so a call that fails leaves it alone. */
+  return queue_copies(session, index, variant->copy_count, variant->copies, true);
+}
+
+qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
+                        qcompile_error *error) {
+  const char *refusal = NULL;
+  int result = enter(session->weights);
+  if (!result) {
+    pthread_mutex_lock(&session->turn);
+    result = replay(session, variant, buffers, &refusal);
+    pthread_mutex_unlock(&session->turn);
+    leave(session->weights);
+  }
+  if (refusal) return qc_fail(error, QCOMPILE_BAD_VALUE, "%s", refusal);
+  return qc_driver_status(&session->weights->cuda, result, error);
+}
+
+__attribute__((visibility("default"))) const qc_interface qcompile_interface = {
+    &qc_model, qc_open,        qc_share,        qc_close,
+    qc_call,   qc_clear_state, qc_thread_count, qc_level_name};

@@ -1,0 +1,71 @@
+/* Finding NVIDIA's driver and a GPU, and saying what is wrong with them. */
+#include <dlfcn.h>
+
+#include "driver.h"
+
+static qcompile_status open_driver(qc_driver *cuda, qcompile_error *error) {
+  /* Never closed: the driver has threads of its own. */
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library)
+    return qc_fail(error, QCOMPILE_UNSUPPORTED,
+                   "the target %s needs NVIDIA's driver, which cannot be loaded (%s)",
+                   qc_model.target, dlerror());
+  const char *missing = NULL;
+#define QC_FIND(name, suffix, ...)                                                                 \
+  if (!(cuda->name = dlsym(library, #name #suffix))) missing = #name #suffix;
+  QC_DRIVER_FUNCTIONS(QC_FIND)
+  int version = 0;
+  if (cuda->cuDriverGetVersion && !cuda->cuDriverGetVersion(&version) && version < QC_OLDEST_DRIVER)
+    return qc_fail(error, QCOMPILE_UNSUPPORTED,
+                   "NVIDIA's driver is too old: it supports CUDA %d.%d, and the library needs %d.0",
+                   version / 1000, version % 1000 / 10, QC_OLDEST_DRIVER / 1000);
+  if (missing) return qc_fail(error, QCOMPILE_UNSUPPORTED, "NVIDIA's driver lacks %s", missing);
+  return QCOMPILE_OK;
+}
+
+typedef struct {
+  char name[128];
+  int major, minor;
+} qc_gpu;
+
+static int query(const qc_driver *cuda, int *device, qc_gpu *gpu) {
+  QC_TRY(cuda->cuInit(0));
+  QC_TRY(cuda->cuDeviceGet(device, 0));
+  QC_TRY(cuda->cuDeviceGetName(gpu->name, sizeof gpu->name - 1, *device));
+  QC_TRY(cuda->cuDeviceGetAttribute(&gpu->major, QC_CUDA_CAPABILITY_MAJOR, *device));
+  return cuda->cuDeviceGetAttribute(&gpu->minor, QC_CUDA_CAPABILITY_MINOR, *device);
+}
+
+qcompile_status qc_find_gpu(qc_driver *cuda, int *device, qcompile_error *error) {
+  qc_gpu gpu = {0};
+  qcompile_status status = open_driver(cuda, error);
+  if (!status) status = qc_driver_status(cuda, query(cuda, device, &gpu), error);
+  if (status || gpu.major * 10 + gpu.minor >= qc_code.capability) return status;
+  return qc_fail(error, QCOMPILE_UNSUPPORTED,
+                 "the GPU %s has compute capability %d.%d, and the target %s needs %d.%d; "
+                 "compile for another --target",
+                 gpu.name, gpu.major, gpu.minor, qc_model.target, qc_code.capability / 10,
+                 qc_code.capability % 10);
+}
+
+qcompile_status qc_driver_status(const qc_driver *cuda, int result, qcompile_error *error) {
+  const char *text = NULL;
+  switch (result) {
+  case 0:
+    return QCOMPILE_OK;
+  case QC_CUDA_OUT_OF_MEMORY:
+    return qc_fail(error, QCOMPILE_NO_RESOURCES, "there is not enough GPU memory for the model");
+  case QC_CUDA_NO_DEVICE:
+    return qc_fail(error, QCOMPILE_UNSUPPORTED,
+                   "NVIDIA's driver sees no GPU; check CUDA_VISIBLE_DEVICES");
+  case QC_CUDA_UNSUPPORTED_PTX_VERSION:
+    return qc_fail(error, QCOMPILE_UNSUPPORTED,
+                   "NVIDIA's driver is too old to translate the target %s for this newer GPU; "
+                   "upgrade it, or compile for the GPU's own --target",
+                   qc_model.target);
+  default:
+    cuda->cuGetErrorString(result, &text);
+    return qc_fail(error, QCOMPILE_NO_RESOURCES, "NVIDIA's driver failed with error %d: %s", result,
+                   text ? text : "unknown");
+  }
+}

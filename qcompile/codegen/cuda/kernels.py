@@ -1,0 +1,148 @@
+"""Cuts a lowered function into CUDA kernels, one for each loop nest at its top.
+
+a loop over blockIdx.x     is a grid, whose threads are those of its loop over threadIdx.x
+a parallel loop in it      is shared out among a block's threads, which then wait for each other
+any other parallel loop    has a thread for each iteration
+anything else              runs on one thread
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+
+from qcompile.codegen.cuda.expressions import TYPES, Expressions
+from qcompile.codegen.stages import Kernel, Launch
+from qcompile.schedules.cuda.lowering import lower_function
+
+BLOCK_THREADS = 128  # where the schedule does not say
+
+
+@dataclass(frozen=True)
+class Source:
+    """One `__global__` function."""
+
+    symbol: str
+    threads: int
+    text: str
+
+
+def split_kernels(function: tirx.PrimFunc, name: str) -> tuple[list[Source], Kernel]:
+    scratch, nests = lower_function(function)
+    buffers = [*function.params, *scratch]
+    sources: list[Source] = []
+    launches = []
+    for nest in nests:
+        printer, symbol = _Printer(), f"{name}_stage{len(sources)}"
+        read, written = _accesses(nest)
+        used = [i for i, buffer in enumerate(buffers) if buffer in read | written]
+        parameters = [
+            f"{'const ' * (buffers[i] not in written)}{TYPES[str(buffers[i].dtype)]} "
+            f"*__restrict__ {printer.text.name(buffers[i], 'tensor')}"
+            for i in used
+        ]
+        body = list(printer.statement(nest))
+        if not printer.blocks or not used:
+            continue
+        head = f'extern "C" __global__ void __launch_bounds__({printer.threads}) {symbol}'
+        lines = [f"{head}({', '.join(parameters)}) {{", *printer.text.declarations, *body, "}\n"]
+        sources.append(Source(symbol, printer.threads, "\n".join(lines)))
+        launches.append(Launch(symbol, printer.blocks, 0, tuple(used), ()))
+    sizes = tuple(_elements(b) * np.dtype(str(b.dtype)).itemsize for b in scratch)
+    return sources, Kernel(tuple(launches), sizes)
+
+
+def _elements(buffer: ir.Var) -> int:
+    return math.prod(int(extent) for extent in buffer.shape)
+
+
+def _accesses(nest: tirx.Stmt) -> tuple[set[ir.Var], set[ir.Var]]:
+    read: set[ir.Var] = set()
+    written: set[ir.Var] = set()
+    notes = [
+        (ir.TensorLoad, lambda load: read.add(load.source)),
+        (tirx.BufferStore, lambda store: written.add(store.buffer)),
+    ]
+    tvm_ffi.structural_walk(nest, notes)
+    return read, written
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.text = Expressions()
+        self.blocks = self.threads = 1
+        self._outermost = True
+        self._in_block = False
+
+    def statement(self, node: tirx.Stmt) -> Iterator[str]:
+        text, outermost, self._outermost = self.text, self._outermost, False
+        if isinstance(node, tirx.SeqStmt):
+            for part in node.seq:
+                yield from self.statement(part)
+        elif isinstance(node, s_tir.SBlockRealize):
+            self._outermost = outermost and not node.block.alloc_buffers
+            yield f"if ({text(node.predicate)}) {{"
+            yield from map(self._declaration, node.block.alloc_buffers)
+            yield from self.statement(node.block.body)
+            yield "}"
+        elif isinstance(node, tirx.AttrStmt):
+            self._outermost = outermost
+            yield from self.statement(node.body)
+        elif isinstance(node, tirx.For):
+            yield from self._loop(node, outermost)
+        elif isinstance(node, tirx.While):
+            yield from self._scope(f"while ({text(node.condition)})", node.body)
+        elif isinstance(node, tirx.IfThenElse):
+            yield from self._scope(f"if ({text(node.condition)})", node.then_case)
+            if node.else_case is not None:
+                yield from self._scope("else", node.else_case)
+        elif isinstance(node, tirx.BufferStore):
+            yield f"{text.element(node.buffer, node.indices)} = {text(node.value)};"
+        elif isinstance(node, tirx.AllocBuffer):
+            yield self._declaration(node.buffer)
+        elif isinstance(node, tirx.Evaluate):
+            yield f"(void){text(node.value)};"
+        else:
+            raise ValueError(f"a CUDA kernel cannot hold {type(node).__name__}")
+
+    def _declaration(self, buffer: ir.Var) -> str:
+        shared = buffer.scope() == "shared"
+        kind = "__shared__ __align__(32)" if shared else "__align__(16)"
+        name = self.text.name(buffer, "shared" if shared else "own")
+        return f"{kind} {TYPES[str(buffer.dtype)]} {name}[{max(1, _elements(buffer))}];"
+
+    def _scope(self, head: str, body: tirx.Stmt) -> Iterator[str]:
+        yield f"{head} {{"
+        yield from self.statement(body)
+        yield "}"
+
+    def _loop(self, loop: tirx.For, outermost: bool) -> Iterator[str]:
+        start, end = self.text(loop.min), self.text(loop.min + loop.extent)
+        i, parallel = self.text.name(loop.loop_var, "i"), loop.kind == tirx.ForKind.PARALLEL
+        if isinstance(loop.min + loop.extent, tirx.IntImm) and int(loop.extent) > 1:
+            span = ir.Range.from_min_extent(loop.min, loop.extent)
+            self.text.analyzer.bind(loop.loop_var, span)
+        declared = f"{TYPES[str(loop.loop_var.ty)]} {i}"
+        if loop.kind == tirx.ForKind.THREAD_BINDING:
+            axis = loop.thread_binding.thread_tag
+            if axis == "blockIdx.x":
+                self.blocks, self.threads, self._in_block = int(loop.extent), BLOCK_THREADS, True
+            else:
+                self.threads = int(loop.extent)
+            yield f"const {declared} = {axis};"
+            yield from self.statement(loop.body)
+        elif parallel and outermost:
+            self.blocks, self.threads = math.ceil(int(loop.extent) / BLOCK_THREADS), BLOCK_THREADS
+            yield f"const {declared} = blockIdx.x * {BLOCK_THREADS} + threadIdx.x;"
+            yield from self._scope(f"if ({i} < {end})", loop.body)
+        elif parallel and self._in_block:
+            steps = f"{declared} = threadIdx.x; {i} < {end}; {i} += {self.threads}"
+            yield from self._scope(f"for ({steps})", loop.body)
+            yield "__syncthreads();"
+        else:
+            if loop.kind == tirx.ForKind.UNROLLED:
+                yield "#pragma unroll"
+            yield from self._scope(f"for ({declared} = {start}; {i} < {end}; {i}++)", loop.body)

@@ -1,0 +1,57 @@
+"""Writes what a GPU library links: its device code, a table of that, and the runtime."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+
+from qcompile.codegen import toolchain
+from qcompile.codegen.cuda import nvrtc
+from qcompile.codegen.cuda.kernels import split_kernels
+from qcompile.codegen.plan import Plan, make_plan
+from qcompile.codegen.program import Program
+from qcompile.codegen.sources import C_FOLDER, braces, counted, fill
+from qcompile.targets import Gpu, Profile
+
+RUNTIME = "arguments.c", "cuda/driver.c", "cuda/context.c"
+HEADERS = "cuda/arithmetic.h", "cuda/tensor_cores.h"
+
+# Few enough to keep several cores busy, and enough to spread the cost of starting NVRTC.
+KERNELS_PER_IMAGE = 24
+
+
+def write_objects(
+    programs: Sequence[Program], target: Profile, folder: Path, pool: Executor
+) -> tuple[list[Plan], list[str]]:
+    assert isinstance(target, Gpu)
+    (program,) = programs
+    nvrtc.library()  # its first use is not thread-safe
+    runtime = pool.submit(toolchain.runtime_object, target.triple, RUNTIME)
+    split = [split_kernels(function, f"kernel{i}") for i, function in enumerate(program.functions)]
+    sources = [source for own, _ in split for source in own]
+    prelude = "".join((C_FOLDER / header).read_text(encoding="utf-8") for header in HEADERS)
+    texts = [
+        prelude + "".join(source.text for source in sources[first : first + KERNELS_PER_IMAGE])
+        for first in range(0, len(sources), KERNELS_PER_IMAGE)
+    ]
+    files: dict[str, bytes] = {}
+    for i, image in enumerate(pool.map(nvrtc.compile_image, texts, [target.sm] * len(texts))):
+        files |= {f"qc_cubin{i}": image.cubin, f"qc_ptx{i}": image.ptx}
+    for name, data in (files | {"runtime.o": runtime.result()}).items():
+        (folder / name).write_bytes(data)
+
+    entries = [
+        braces(f'"{source.symbol}"', i // KERNELS_PER_IMAGE, source.threads)
+        for i, source in enumerate(sources)
+    ]
+    table = fill(
+        "cuda/kernels.c.in",
+        files="\n".join(f'EMBED({name}, "{name}")' for name in files),
+        stages="\n".join(f"STAGE({source.symbol}, {i})" for i, source in enumerate(sources)),
+        capability=target.sm,
+        constant_bytes=(folder / "constants.bin").stat().st_size,
+        images=counted("qc_image", [f"{{qc_cubin{i}, qc_ptx{i}}}" for i in range(len(texts))]),
+        kernels=counted("qc_kernel", entries),
+    )
+    (folder / "kernels.c").write_text(table)
+    plan = make_plan(target, program, [kernel for _, kernel in split])
+    return [plan], ["runtime.o", "kernels.c"]

@@ -1,0 +1,18 @@
+"""The rules for NVIDIA GPUs."""
+
+from qcompile import ops
+from qcompile.schedules.cuda import depthwise, dp4a, extremes, generic, rows, tensor_cores
+from qcompile.schedules.group import Group
+
+__all__ = ["TEMPLATES", "generic", "slow_reason"]
+
+TEMPLATES = depthwise.lower, tensor_cores.lower, dp4a.lower, extremes.lower, rows.lower
+
+
+def slow_reason(group: Group) -> str:
+    """For the compile report; empty if the group has a fast kernel."""
+    if group.op in (ops.FLOAT_CONV2D, ops.FLOAT_MATMUL):
+        return "it is a float product, of which one thread sums each result without tiling"
+    if group.op in (ops.TOP_POSITIONS, ops.SUPPRESS):
+        return "it ranks elements, with one thread for each list"
+    return ""

@@ -1,0 +1,179 @@
+"""An integer convolution or matrix product as products of matrices of signed bytes.
+
+There is one product for each group or image with weights of its own. Its left matrix has a row for
+each pixel, and is never stored: a thread gathers 16 terms of a row, a piece, from the input.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+from tvm import ir, relax, te, tirx
+
+from qcompile.ops.registry import compute
+from qcompile.ops.serial import store, when
+from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.threads import call, do, unrolled
+from qcompile.schedules.dot import Dot
+from qcompile.schedules.group import Group
+from qcompile.schedules.kernel import Declined, Kernel, Program
+from qcompile.schedules.loops import unravel
+from qcompile.schedules.operands import Operands
+from qcompile.schedules.packing import zero_beyond
+from qcompile.schedules.problem import Geometry, problem_of
+
+PIECE = 16  # bytes: the widest load, and the depth of a tensor core's tile
+WORDS = PIECE // 4
+
+DP4A = Dot("dp4a", 1, "int8", "int8", lambda sums, x, w: call("__dp4a", x, w, sums))
+_ONES = 0x01010101
+_TOP_BITS = 0x80808080 - 2**32
+
+
+@dataclass(frozen=True)
+class Sizes:
+    products: int
+    rows: int
+    columns: int
+    terms: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    words: relax.Expr  # [product's weights, padded column, padded terms / 4]
+    sums: relax.Expr  # of each column
+
+
+def matrices_of(group: Group) -> "Matrices | Declined":
+    problem = problem_of(group)
+    if problem is None or problem.is_float:
+        return Declined()
+    if not problem.geometry.terms:
+        return Declined("its sums have no terms")
+    return Matrices(Operands(problem, DP4A))
+
+
+@dataclass(frozen=True)
+class Matrices:
+    operands: Operands
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.operands.problem.geometry
+
+    @property
+    def sizes(self) -> Sizes:
+        g = self.geometry
+        batches = g.images if g.weight_sets > 1 else 1
+        rows = g.images * g.rows * g.columns // batches
+        return Sizes(batches * g.groups, rows, g.group_outputs, g.terms)
+
+    def pixel(self, product: ir.Expr, row: ir.Expr) -> ir.Expr:
+        return product * self.sizes.rows + row if self.geometry.weight_sets > 1 else row
+
+    def channel(self, product: ir.Expr, column: ir.Expr) -> ir.Expr:
+        return self._group(product) * self.sizes.columns + column
+
+    def weights_of(self, product: ir.Expr) -> ir.Expr | int:
+        several = self.geometry.weight_sets > 1
+        return self.operands.problem.weight_set(product) if several else product
+
+    def _group(self, product: ir.Expr) -> ir.Expr | int:
+        return product if self.geometry.groups > 1 else 0
+
+    def _tap(self, term: ir.Expr) -> list[ir.Expr]:
+        return unravel(term, (*self.geometry.window.size, self.geometry.group_inputs))
+
+    def pack(self, group: Group, program: Program, columns: int, terms: int) -> Weights:
+        """Padded to that many columns, which repeat the last, and terms, which are zero."""
+        kernel, geometry, sizes = group.kernel(program, "pack"), self.geometry, self.sizes
+
+        def word(weights: ir.Expr, column: ir.Expr, step: ir.Expr) -> ir.Expr:
+            own = weights if geometry.weight_sets > 1 else 0
+            output = self.channel(weights, te.min(column, sizes.columns - 1))
+
+            def code(k: ir.Expr) -> ir.Expr:
+                weight = self.operands.weight(kernel, own, output, *self._tap(k))
+                return zero_beyond(k, sizes.terms, weight)
+
+            return DP4A.word([code(4 * step + k) for k in range(4)])
+
+        shape = geometry.weight_sets * geometry.groups, columns
+        words, step = compute((*shape, terms // 4), word, "words"), te.reduce_axis((0, terms // 4))
+        sums = compute(shape, lambda *i: te.sum(add_bytes(0, words(*i, step)), step), "sums")
+        return Weights(*kernel.call([words, sums], generic.schedule))
+
+    def fetch(
+        self, kernel: Kernel, piece: ir.Var, slot: ir.Expr | int, *at: ir.Expr, padded: bool
+    ) -> None:
+        """Reads the codes at a product, a row and a first term into the words `piece[slot]`.
+
+        Padding holds the zero point. `padded` says whether there are terms past the last.
+        """
+        product, row, first = at
+        geometry, problem = self.geometry, self.operands.problem
+        window, pixel = geometry.window, self.pixel(product, row)
+        image, *position = unravel(pixel, (geometry.images, geometry.rows, geometry.columns))
+        zero = problem.x_zero(kernel, pixel)
+
+        def source(term: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+            *tap, c = self._tap(term)
+            cell, inside = [], [term < geometry.terms] * padded
+            for axis, extent in enumerate((geometry.height, geometry.width)):
+                before, after = window.padding[axis::2]
+                i = position[axis] * window.strides[axis] + tap[axis] * window.dilation[axis]
+                cell.append(i - before)
+                inside += [i >= before] * (before > 0) + [i < before + extent] * (after > 0)
+            j = cell[1] * geometry.inputs + self._group(product) * geometry.group_inputs + c
+            return tirx.all(tirx.const(True), *inside), problem.x(kernel, image, cell[0], j)
+
+        with unrolled(WORDS) as (w,):
+            if geometry.group_inputs % 4:
+                codes = (te.if_then_else(*source(first + 4 * w + k), zero) for k in range(4))
+                store(piece, slot, w, DP4A.word(list(codes)))
+            else:
+                store(piece, slot, w, DP4A.word([zero] * 4))
+            if geometry.group_inputs % 4 == 0 and geometry.group_inputs % PIECE:
+                inside, code = source(first + 4 * w)
+                with when(inside):
+                    store(piece, slot, w, call("load_word", code))
+        if geometry.group_inputs % PIECE == 0:
+            inside, code = source(first)
+            with when(inside):
+                do("copy_16_bytes", piece[slot, 0], code)
+
+    def signed(self, word: ir.Expr) -> ir.Expr:
+        """Four x' from four codes."""
+        return word ^ _TOP_BITS if self.operands.problem.x_type == "uint8" else word
+
+    def total(
+        self,
+        kernel: Kernel,
+        weights: Weights,
+        at: tuple[ir.Expr, ir.Expr, ir.Expr],
+        dots: ir.Expr,
+        x_sums: list[ir.Expr],
+        terms: int,
+    ) -> ir.Expr:
+        """The op's sum at a product, a row and a column, from those of x' w' and of x'.
+
+        `x_sums` cover `terms` terms in all, and are needed only if the weights are not centered.
+        """
+        product, row, column = at
+        operands, own = self.operands, self.weights_of(product)
+        x_zero = operands.x_zero(kernel, self.pixel(product, row)).astype("int32")
+        value = dots - x_zero * kernel.read(weights.sums)(own, column)
+        if operands.centers_weights:
+            return value
+        weight_set = own if self.geometry.weight_sets > 1 else 0
+        w_zero = operands.w_zero(kernel, weight_set, self.channel(product, column))
+        return value - w_zero.astype("int32") * (reduce(add, x_sums) - terms * x_zero)
+
+
+def add_bytes(total: ir.Expr | int, word: ir.Expr) -> ir.Expr:
+    return DP4A.emit(total, word, _ONES)
+
+
+def tiles(size: int, tile: int) -> int:
+    return math.ceil(size / tile)

@@ -1,0 +1,41 @@
+"""The template for softmax, layer norm and the like.
+
+A block of threads takes one row through all the steps, in shared memory.
+"""
+
+import math
+
+import numpy as np
+from tvm import s_tir
+
+from qcompile.schedules import rows
+from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.threads import SHARED_BYTES
+from qcompile.schedules.group import Group
+from qcompile.schedules.kernel import Declined, Lowered, Program
+
+
+def lower(group: Group, program: Program) -> Lowered | Declined:
+    if not group.op or not rows.reduces_rows(group.steps[group.anchor]):
+        return Declined()
+    kernel = group.kernel(program, "rows")
+    return Lowered(kernel.call(rows.declare(group, kernel), _schedule), "rows")
+
+
+def _schedule(sch: s_tir.Schedule) -> None:
+    root = sch.get_sblock("root")
+    *stages, last = sch.get_child_blocks(root)
+    buffers = sch.get(root).alloc_buffers
+    row_bytes = sum(
+        32 + math.prod(map(int, list(b.shape)[1:])) * np.dtype(str(b.dtype)).itemsize
+        for b in buffers
+    )
+    # Otherwise the row is too long, or there are several results: each step is a launch.
+    if row_bytes <= SHARED_BYTES and len(buffers) == len(stages):
+        row = sch.get_loops(last)[0]
+        for stage in reversed(stages):
+            sch.set_scope(stage, 0, "shared")
+            sch.compute_at(stage, row, preserve_unit_loops=True)
+        sch.bind(row, "blockIdx.x")
+    for stage in *stages, last:
+        generic.spread(sch, stage)

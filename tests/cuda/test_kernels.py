@@ -1,0 +1,93 @@
+"""The GPU's rules under emulation, bit for bit."""
+
+import numpy as np
+import pytest
+from tvm.relax import op
+
+from qcompile import ops
+from qcompile.graph import GraphBuilder, constant
+from qcompile.schedules.cuda import depthwise, dp4a, tensor_cores
+from qcompile.schedules.cuda.tiling import all_tilings
+from qcompile.targets import find_target
+from tests.devices import test_same_bits as edges
+from tests.ops import problems
+from tests.schedules import harness, test_generic
+from tests.schedules.layers import convolution, of_arrays
+from tests.schedules.test_generic import bytes_, floats
+from tests.schedules.test_random_problems import ROUNDS
+
+pytestmark = pytest.mark.xdist_group("cuda")
+
+
+@pytest.mark.parametrize("seed", ROUNDS)
+@pytest.mark.parametrize(
+    "makers",
+    [*([make] for make in problems.PRODUCTS), problems.POOLS, problems.ELEMENTWISE],
+    ids=lambda makers: makers[0].__name__,
+)
+def test_random_problems(makers, seed, check):
+    rng = np.random.default_rng([seed, *b"cuda"])
+    check([make(rng) for make in makers for _ in range(6)])
+
+
+def test_each_kind_of_layer_has_its_template(check):
+    rng = np.random.default_rng(0)
+    layers = [
+        convolution(rng, (1, 30, 22), 3, 40, 7, strides=(2, 2)),
+        convolution(rng, (2, 9, 11), 48, 72, 1, ending="residual"),
+        convolution(rng, (1, 7, 7), 160, 37, 3, ending="both"),
+        convolution(rng, (1, 9, 9), 24, 32, 3, groups=2),
+        convolution(rng, (1, 4, 5), 1828, 16, ending="sums", extreme=True),
+        convolution(rng, (1, 1, 1), 1280, 101, 1),
+        convolution(rng, (1, 9, 8), 16, 12, groups=4),
+        convolution(rng, (2, 12, 9), 36, 36, groups=36, ending="both"),
+    ]
+    assert check(layers) == ["wmma"] * 5 + ["dp4a"] * 2 + ["depthwise"]
+
+
+@pytest.mark.parametrize("seed", ROUNDS)
+def test_any_knobs_give_the_same_bits(seed, check, monkeypatch):
+    rng = np.random.default_rng(seed)
+    for module, rule, choices in [
+        (tensor_cores, "default_tiling", all_tilings()),
+        (dp4a, "default_sharers", (1, 2, 8, 32)),
+        (depthwise, "default_run", (2, 3, 4)),
+    ]:
+        monkeypatch.setattr(module, rule, lambda *_, among=choices: problems.pick(rng, *among))
+
+    def with_zero_points(rows, terms, columns):
+        zeros = (constant(problems.codes(rng, shape, "uint8")) for shape in ((rows, 1), (columns,)))
+        a, b = (rng.integers(0, 256, (2, *s), np.uint8) for s in ((rows, terms), (terms, columns)))
+        return of_arrays(lambda *operands: ops.matmul(*operands, *zeros), a, b)
+
+    layers = [convolution(rng, (1, 12, 13), inputs, 70) for inputs in (5, 12, 32, 64)]
+    layers += [with_zero_points(*sizes) for sizes in [(140, 530, 20), (30, 144, 131), (3, 99, 9)]]
+    layers += [convolution(rng, (1, 6, 11), n, n, groups=n, strides=(1, 2)) for n in (6, 8)]
+    check(layers)
+
+
+def test_elementwise_ops_on_special_values(check):
+    exact = [name for name in test_generic.ELEMENTWISE if name not in test_generic.INEXACT]
+    wrapping = of_arrays(lambda a, b: op.less(op.add(a, b), a), bytes_(99), bytes_(99))
+    check([wrapping, *map(test_generic.elementwise, exact)])
+
+
+def test_floats_at_their_edges_have_a_cpus_bits(run, tmp_path):
+    inputs = [np.array(grid) for grid in np.meshgrid(edges.VALUES, edges.VALUES, indexing="ij")]
+    graph, cases = GraphBuilder(), edges.SELECTING | edges.EXACT | edges.OURS
+    a, b = (graph.input(name, inputs[0].shape, "float32") for name in "ab")
+    module = graph.module({name: build(a, b) for name, build in cases.items()})
+    expected, _ = harness.run(module, inputs, find_target("host"), tmp_path)
+    for name, found in zip(cases, run(module, inputs)[0], strict=True):
+        np.testing.assert_equal(edges.bits(name, found), edges.bits(name, expected[name]), name)
+
+
+def test_movement_and_reductions(check):
+    check(test_generic.movement_and_reductions())
+
+
+def test_rows_and_ranges(check):
+    long_row = of_arrays(lambda x: op.divide(x, op.sum(op.abs(x), -1, True)), floats(2, 13001))
+    ranges = [of_arrays(op.min, floats(3, 4099)), of_arrays(op.max, bytes_(270_001))]
+    methods = check([test_generic.reductions_along_rows(), long_row, *ranges])
+    assert methods == ["rows"] * 7 + ["tree"] * 2

@@ -1,0 +1,111 @@
+"""The host code of a GPU library, against the stand-in driver."""
+
+import re
+import shutil
+
+import numpy as np
+import pytest
+from tvm.relax import op
+
+import qcompile
+from qcompile.codegen import write_library
+from qcompile.compiler import lower
+from qcompile.graph import GraphBuilder, State, constant
+from qcompile.targets import features, find_target
+from tests.cuda.conftest import SM, TARGET
+from tests.library.programs import run
+
+pytestmark = pytest.mark.xdist_group("cuda")
+
+
+def accumulator(size):
+    """Adds x to a total that starts at 5. A negative x fails the call."""
+    graph, state = GraphBuilder(), State("total", 5)
+    before, x = graph.recall(state, (size,), "int32"), graph.input("x", (size,), "int32")
+    after = graph.emit(op.add(before, x))
+    graph.remember(state, after)
+    graph.require(graph.emit(op.greater_equal(op.min(x), constant(0, "int32"))), "negative")
+    return graph.module({"before": before, "after": after, "x": x})
+
+
+@pytest.fixture(scope="module")
+def library(stand_in, tmp_path_factory):
+    path, target = tmp_path_factory.mktemp("runtime") / "model.so", find_target(TARGET)
+    write_library([lower(accumulator(n), target, 1, []) for n in (2, 300)], target, path)
+    stand_in.environment()
+    return str(path)
+
+
+def test_state_variants_contexts_and_checks(stand_in, library):
+    code = """
+import ctypes, numpy as np
+def totals(model, value, size=2):
+    try:
+        return [int(output[-1]) for output in model(np.full(size, value, np.int32))]
+    except ValueError as error:
+        return str(error)
+model = runtime.load(arguments[0])
+other = model.context()
+result = [totals(model, 1), totals(model, -1), totals(other, 9), totals(model, 2)]
+result.append(totals(model, 3, 300))
+model.reset()
+result.append(totals(model, 1))
+del model
+result.append(totals(other, 1))
+del other
+result.append(ctypes.CDLL("libcuda.so.1").stand_in_objects())
+"""
+    expected = [[5, 6, 1], "negative", [5, 14, 9], [6, 8, 2], [5, 8, 3], [5, 6, 1], [14, 15, 1], 0]
+    assert stand_in.evaluate(code, library) == expected
+
+
+def test_threads_may_share_a_context_or_have_their_own(stand_in, library):
+    code = """
+import numpy as np
+from concurrent.futures import ThreadPoolExecutor
+model, one = runtime.load(arguments[0]), np.ones(2, np.int32)
+contexts = [model, model.context()] * 20
+with ThreadPoolExecutor(4) as pool:
+    result = sorted(pool.map(lambda context: int(context(one)[0][0]), contexts))
+"""
+    assert stand_in.evaluate(code, library) == sorted([*range(5, 25)] * 2)
+
+
+def test_a_newer_gpu_takes_the_ptx(stand_in, library):
+    ((_, after, _),) = stand_in.run(library, [np.int32([1, 2])], sm=120)
+    assert after.tolist() == [6, 7]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"version": 11080}, "driver is too old: it supports CUDA 11.8"),
+        ({"gpus": 0}, "sees no GPU"),
+        ({"sm": 75}, f"capability 7.5, and the target {TARGET} needs {SM / 10}"),
+        ({"sm": 120, "version": 12020}, "too old to translate"),
+        *(({"failing_allocation": n}, "not enough GPU memory") for n in range(1, 6)),
+    ],
+)
+def test_a_failed_load_says_why_and_leaks_nothing(stand_in, library, settings, message):
+    code = """
+import ctypes
+try:
+    runtime.load(arguments[0])
+except runtime.LoadError as error:
+    result = str(error), ctypes.CDLL("libcuda.so.1").stand_in_objects()
+"""
+    text, leaked = stand_in.evaluate(code, library, **settings)
+    assert message in text
+    assert not leaked
+
+
+@pytest.mark.skipif(features.host_sm(), reason="this machine has a GPU")
+def test_without_a_driver(library):
+    with pytest.raises(qcompile.LoadError, match="NVIDIA's driver"):
+        qcompile.load(library)
+
+
+@pytest.mark.skipif(not shutil.which("readelf"), reason="needs readelf")
+def test_it_links_only_glibc(library):
+    needed = re.findall(r"library: \[(\w+)\.", run("readelf", "--dynamic", library).stdout)
+    assert set(needed) <= {"libc", "libpthread", "libdl"}
