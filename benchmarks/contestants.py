@@ -1,4 +1,4 @@
-"""Each runtime, at its default settings, as a function that runs a model and returns its outputs."""
+"""Each runtime, at its default settings, as a function from nothing to a model's outputs."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -18,7 +18,7 @@ class Rules:
 
     templates: Sequence[Callable[[Group, Program], Lowered | Declined]]
     generic: Callable[[Group, Program], Sequence[relax.Expr]]
-    slow_reason: Callable[[Group], str]  # for the report; empty on a fast path
+    slow_reason: Callable[[Group, Target], str]  # for the report; empty on a fast path
 
 
 TEMPLATES = depthwise.lower, winograd.lower, contraction.lower, rows.lower

@@ -3,28 +3,38 @@
 import math
 from collections.abc import Iterator
 
+from tvm import relax
+
 from qcompile import ops
 from qcompile.graph import dtype_of, op_name, shape_of
 from qcompile.ops.quantization import BYTES
 from qcompile.ops.reduction import reads_by_element
 from qcompile.schedules.generic import vector_axis
-from qcompile.schedules.group import Group
+from qcompile.schedules.group import Group, is_elementwise
 from qcompile.schedules.problem import problem_of
+from qcompile.targets import Target
 
 # Layers with fewer elements take no time either way.
 _WORTH_NAMING = 1024
 
 
-def scalar_reason(group: Group) -> str:
+def scalar_reason(group: Group, target: Target) -> str:
     """Empty if the group is vectorized throughout."""
     shapes = [group.shape, *map(shape_of, group.operands[:1] if group.op else [])]
     if max(map(math.prod, shapes)) < _WORTH_NAMING:
         return ""
-    return "; ".join(dict.fromkeys(_reasons(group)))
+    return "; ".join(dict.fromkeys(_reasons(group, target)))
 
 
-def _reasons(group: Group) -> Iterator[str]:
+def _is_float_arithmetic(var: relax.Var, call: relax.Call) -> bool:
+    computes = is_elementwise(call) or op_name(call) in ("relax.sum", ops.SUM_POOL, ops.RESAMPLE)
+    return op_name(call) == ops.QUANTIZE or (computes and dtype_of(var) == "float32")
+
+
+def _reasons(group: Group, target: Target) -> Iterator[str]:
     for var, call in group.steps.items():
+        if target.architecture == "armv7" and _is_float_arithmetic(var, call):
+            yield "ARMv7's vectors flush subnormals, so its float arithmetic goes lane by lane"
         if op_name(call) == ops.LOOKUP and dtype_of(var) not in BYTES:
             yield "it looks up entries that are wider than a byte"
         if op_name(call) == "relax.divide" and "int" in dtype_of(var):

@@ -16,6 +16,8 @@ from qcompile.graph import GraphBuilder, Port, Shape, constant, dtype_of, shape_
 
 _INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
 RUN_TIME_TYPES = ("float32", "bool", *_INTEGERS)
+# An input may have one of these, if all that reads it is a cast to float32.
+OTHER_FLOATS = ("float16", "float64")
 
 # IEEE 754 fixes the results of these, so NumPy's are a kernel's.
 _EXACT_ON_FLOATS = ("add", "subtract", "multiply", "divide", "sqrt")
@@ -154,6 +156,8 @@ class Tensor:
         check_run_time_type(dtype)
         if self.value is not None:
             return self.constant(self.value.astype(dtype), dtype)
+        if self.dtype in OTHER_FLOATS and dtype == "float32":
+            return Tensor(self.builder, self.builder.emit(relax.op.astype(self._source, dtype)))
         return self.call(relax.op.astype, dtype)
 
     def reduce(self, name: str, axes: Sequence[int], keepdims: bool = True) -> Tensor:

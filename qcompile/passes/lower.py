@@ -105,7 +105,7 @@ class _Lowerings:
         group = Group(function, dict(zip(function.params, inner)))
         lowered = lower_group(group, program)
         views = [program.view(x, shape_of(old)) for x, old in zip(lowered.results, group.results)]
-        slow = RULES[type(program.target)].slow_reason(group)
+        slow = RULES[type(program.target)].slow_reason(group, program.target)
         layer = Layer(group.results[0].name, lowered.method, slow)
         return program.builder.function(views), layer
 

@@ -3,13 +3,14 @@
 from qcompile import ops
 from qcompile.schedules.cuda import depthwise, dp4a, extremes, generic, rows, tensor_cores
 from qcompile.schedules.group import Group
+from qcompile.targets import Target
 
 __all__ = ["TEMPLATES", "generic", "slow_reason"]
 
 TEMPLATES = depthwise.lower, tensor_cores.lower, dp4a.lower, extremes.lower, rows.lower
 
 
-def slow_reason(group: Group) -> str:
+def slow_reason(group: Group, _: Target) -> str:
     """For the compile report; empty if the group has a fast kernel."""
     if group.op in (ops.FLOAT_CONV2D, ops.FLOAT_MATMUL):
         return "it is a float product, of which one thread sums each result without tiling"

@@ -9,6 +9,7 @@ from qcompile.compiler import lower
 from qcompile.errors import CompileError
 from qcompile.graph import GraphBuilder, constant
 from qcompile.passes.common_subexpressions import merge_common_subexpressions
+from qcompile.targets import find_target
 from tests.ops.problems import Problem
 from tests.reference import INEXACT
 from tests.schedules.harness import TARGETS, check, run, runnable, side_by_side
@@ -163,3 +164,10 @@ def reductions_along_rows():
 def test_reductions_along_rows_are_one_kernel(target, tmp_path):
     layers = check([reductions_along_rows()], runnable(target), tmp_path)
     assert [layer.method for layer in layers] == ["rows"] * 6
+
+
+def test_armv7s_lane_by_lane_floats_are_named():
+    layers = []
+    for array in floats(2000), bytes_(2000):
+        lower(of_arrays(op.add, array, array)[0], find_target("armv7"), 1, layers)
+    assert ["subnormals" in layer.scalar for layer in layers] == [True, False]

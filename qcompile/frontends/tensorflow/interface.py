@@ -8,7 +8,7 @@ import tvm
 
 from qcompile.errors import CompileError
 from qcompile.frontends.options import DeclaredShape, ModelOptions, check_names, static_shapes
-from qcompile.frontends.tensor import Tensor, check_run_time_type
+from qcompile.frontends.tensor import OTHER_FLOATS, Tensor, check_run_time_type
 from qcompile.frontends.tensorflow.conversion import Conversion
 from qcompile.frontends.tensorflow.source import (
     HOW_TO_FREEZE,
@@ -85,7 +85,8 @@ def _parameters(
     for name, (_, dtype) in types.items():
         if dtype == "resource":
             raise CompileError(f"the graph is not frozen: {name!r} is a variable; {HOW_TO_FREEZE}")
-        _check_port("input", name, dtype)
+        if dtype not in OTHER_FLOATS:
+            _check_port("input", name, dtype)
     shapes = static_shapes({name: shape for name, (shape, _) in types.items()}, given)
     return {
         name: Tensor(builder, builder.input(names[name], shapes[name], dtype))
