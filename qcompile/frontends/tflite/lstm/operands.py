@@ -38,7 +38,7 @@ class Operands:
         self.node = node
         self.gates = list(Gate)[0 if node.optional(INPUT_WEIGHTS[0]) else 1 :]
         self.units, self.outputs = recurrent.shape
-        self.has_peepholes = node.optional(PEEPHOLES[Gate.OUTPUT]) is not None
+        self.has_peepholes = any(index and node.optional(index) for index in PEEPHOLES)
         self.is_normalized = node.optional(GAINS[Gate.FORGET]) is not None
         self.is_projected = node.optional(PROJECTION) is not None
         self._check(x.shape[2])
