@@ -18,6 +18,7 @@ _FETCH_CYCLES = 600
 _BYTES_PER_CYCLE = 32  # from the L2 cache to one multiprocessor
 _PRODUCTS_PER_CYCLE = 2048
 _RESULTS_PER_CYCLE = 2
+_INDEXING_CYCLES = 20  # for each warp, at its start and in each step
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def default_tiling(sizes: Sizes, target: Gpu) -> Tiling:
         finishing = results * (1 + tiling.slices / 8) / _RESULTS_PER_CYCLE
         blocks = tiles(tiling.blocks(sizes), target.multiprocessors)
         resident = min(512 // tiling.threads, 2 * SHARED_BYTES // (4 * tiling.shared_words))
-        work = blocks * (steps * (fetching + multiplying) + finishing)
+        indexing = (steps + 2) * tiling.threads // WARP * _INDEXING_CYCLES
+        work = blocks * (steps * (fetching + multiplying) + indexing + finishing)
         return work + tiles(blocks, resident) * (steps + 1) * _FETCH_CYCLES
 
     return min(all_tilings(), key=lambda tiling: (cycles(tiling), -tiling.threads, astuple(tiling)))

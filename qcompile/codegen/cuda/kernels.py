@@ -122,7 +122,7 @@ class _Printer:
     def _loop(self, loop: tirx.For, outermost: bool) -> Iterator[str]:
         start, end = self.text(loop.min), self.text(loop.min + loop.extent)
         i, parallel = self.text.name(loop.loop_var, "i"), loop.kind == tirx.ForKind.PARALLEL
-        if isinstance(loop.min + loop.extent, tirx.IntImm) and int(loop.extent) > 1:
+        if isinstance(loop.min + loop.extent, tirx.IntImm) and int(loop.extent) > 0:
             span = ir.Range.from_min_extent(loop.min, loop.extent)
             self.text.analyzer.bind(loop.loop_var, span)
         declared = f"{TYPES[str(loop.loop_var.ty)]} {i}"

@@ -12,7 +12,7 @@ enum { PORT_ALIGNMENT = 256 };
 typedef struct {
   atomic_int sessions;
   qc_driver cuda;
-  int device;
+  qc_gpu gpu;
   qc_handle context; /* the device's primary one, which PyTorch uses too */
   qc_device_address constants, packed;
   qc_handle handles[]; /* the modules, then the kernels */
@@ -142,12 +142,11 @@ static void leave(const qc_weights *weights) { weights->cuda.cuCtxPopCurrent(&(q
 static int load_kernels(qc_weights *weights) {
   const qc_driver *cuda = &weights->cuda;
   qc_handle *modules = weights->handles, *kernels = modules + qc_code.image_count;
-  for (int i = 0; i < qc_code.image_count; i++) {
-    int result = cuda->cuModuleLoadData(&modules[i], qc_code.images[i].cubin);
-    if (result == QC_CUDA_NO_BINARY_FOR_GPU)
-      result = cuda->cuModuleLoadData(&modules[i], qc_code.images[i].ptx);
-    QC_TRY(result);
-  }
+  /* A cubin runs only within its generation. */
+  bool native = weights->gpu.major == qc_code.capability / 10;
+  for (int i = 0; i < qc_code.image_count; i++)
+    QC_TRY(cuda->cuModuleLoadData(&modules[i],
+                                  native ? qc_code.images[i].cubin : qc_code.images[i].ptx));
   for (int i = 0; i < qc_code.kernel_count; i++)
     QC_TRY(cuda->cuModuleGetFunction(&kernels[i], modules[qc_code.kernels[i].image],
                                      qc_code.kernels[i].name));
@@ -197,7 +196,7 @@ static void release(qc_weights *weights) {
       if (weights->handles[i]) cuda->cuModuleUnload(weights->handles[i]);
     leave(weights);
   }
-  if (weights->context) cuda->cuDevicePrimaryCtxRelease(weights->device);
+  if (weights->context) cuda->cuDevicePrimaryCtxRelease(weights->gpu.device);
   free(weights);
 }
 
@@ -236,10 +235,10 @@ qcompile_status qc_open(int threads, qc_session **result, qcompile_error *error)
   if (!weights) return no_memory(error);
   weights->sessions = 1;
   qc_driver *cuda = &weights->cuda;
-  qcompile_status status = qc_find_gpu(cuda, &weights->device, error);
+  qcompile_status status = qc_find_gpu(cuda, &weights->gpu, error);
   if (!status)
     status = qc_driver_status(
-        cuda, cuda->cuDevicePrimaryCtxRetain(&weights->context, weights->device), error);
+        cuda, cuda->cuDevicePrimaryCtxRetain(&weights->context, weights->gpu.device), error);
   if (!status) status = create(weights, true, threads, result, error);
   release(weights);
   return status;

@@ -23,28 +23,22 @@ static qcompile_status open_driver(qc_driver *cuda, qcompile_error *error) {
   return QCOMPILE_OK;
 }
 
-typedef struct {
-  char name[128];
-  int major, minor;
-} qc_gpu;
-
-static int query(const qc_driver *cuda, int *device, qc_gpu *gpu) {
+static int query(const qc_driver *cuda, qc_gpu *gpu) {
   QC_TRY(cuda->cuInit(0));
-  QC_TRY(cuda->cuDeviceGet(device, 0));
-  QC_TRY(cuda->cuDeviceGetName(gpu->name, sizeof gpu->name - 1, *device));
-  QC_TRY(cuda->cuDeviceGetAttribute(&gpu->major, QC_CUDA_CAPABILITY_MAJOR, *device));
-  return cuda->cuDeviceGetAttribute(&gpu->minor, QC_CUDA_CAPABILITY_MINOR, *device);
+  QC_TRY(cuda->cuDeviceGet(&gpu->device, 0));
+  QC_TRY(cuda->cuDeviceGetName(gpu->name, sizeof gpu->name - 1, gpu->device));
+  QC_TRY(cuda->cuDeviceGetAttribute(&gpu->major, QC_CUDA_CAPABILITY_MAJOR, gpu->device));
+  return cuda->cuDeviceGetAttribute(&gpu->minor, QC_CUDA_CAPABILITY_MINOR, gpu->device);
 }
 
-qcompile_status qc_find_gpu(qc_driver *cuda, int *device, qcompile_error *error) {
-  qc_gpu gpu = {0};
+qcompile_status qc_find_gpu(qc_driver *cuda, qc_gpu *gpu, qcompile_error *error) {
   qcompile_status status = open_driver(cuda, error);
-  if (!status) status = qc_driver_status(cuda, query(cuda, device, &gpu), error);
-  if (status || gpu.major * 10 + gpu.minor >= qc_code.capability) return status;
+  if (!status) status = qc_driver_status(cuda, query(cuda, gpu), error);
+  if (status || gpu->major * 10 + gpu->minor >= qc_code.capability) return status;
   return qc_fail(error, QCOMPILE_UNSUPPORTED,
                  "the GPU %s has compute capability %d.%d, and the target %s needs %d.%d; "
                  "compile for another --target",
-                 gpu.name, gpu.major, gpu.minor, qc_model.target, qc_code.capability / 10,
+                 gpu->name, gpu->major, gpu->minor, qc_model.target, qc_code.capability / 10,
                  qc_code.capability % 10);
 }
 

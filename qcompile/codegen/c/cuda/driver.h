@@ -11,7 +11,6 @@ enum {
   QC_OLDEST_DRIVER = 12000, /* a cubin of CUDA 12 runs on any driver of CUDA 12 or later */
   QC_CUDA_OUT_OF_MEMORY = 2,
   QC_CUDA_NO_DEVICE = 100,
-  QC_CUDA_NO_BINARY_FOR_GPU = 209,
   QC_CUDA_UNSUPPORTED_PTX_VERSION = 222,
   QC_CUDA_CAPABILITY_MAJOR = 75,
   QC_CUDA_CAPABILITY_MINOR = 76,
@@ -93,8 +92,13 @@ int qc_launch(int kernel, void *const *buffers, int32_t blocks);
 
 /* driver.c */
 
+typedef struct {
+  int device, major, minor;
+  char name[128];
+} qc_gpu;
+
 /* Opens the driver and finds the first visible GPU, if both suit the library. */
-qcompile_status qc_find_gpu(qc_driver *cuda, int *device, qcompile_error *error);
+qcompile_status qc_find_gpu(qc_driver *cuda, qc_gpu *gpu, qcompile_error *error);
 /* Words what the driver returned, which may be success. */
 qcompile_status qc_driver_status(const qc_driver *cuda, int result, qcompile_error *error);
 
