@@ -47,11 +47,11 @@ class Gpu(Target):
     multiprocessors: int
 
     caveat = "CUDA has not yet run on hardware: its kernels are checked only under emulation"
+    threads_per_multiprocessor: ClassVar[int] = 512  # about as many as keep one busy
 
     @property
     def resident_threads(self) -> int:
-        """About as many as keep it busy."""
-        return 512 * self.multiprocessors
+        return self.threads_per_multiprocessor * self.multiprocessors
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,10 @@ def default_tiling(sizes: Sizes, target: Gpu) -> Tiling:
         multiplying = results * tiling.depth / _PRODUCTS_PER_CYCLE * (1 / down + 1 / across)
         finishing = results * (1 + tiling.slices / 8) / _RESULTS_PER_CYCLE
         blocks = tiles(tiling.blocks(sizes), target.multiprocessors)
-        resident = min(512 // tiling.threads, 2 * SHARED_BYTES // (4 * tiling.shared_words))
+        resident = min(
+            target.threads_per_multiprocessor // tiling.threads,
+            2 * SHARED_BYTES // (4 * tiling.shared_words),
+        )
         indexing = (steps + 2) * tiling.threads // WARP * _INDEXING_CYCLES
         work = blocks * (steps * (fetching + multiplying) + indexing + finishing)
         return work + tiles(blocks, resident) * (steps + 1) * _FETCH_CYCLES

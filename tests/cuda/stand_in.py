@@ -57,7 +57,7 @@ class StandIn:
         path = self.folder / _key(image.cubin[: struct.unpack_from("<Q", image.cubin, 40)[0]])
         if path.exists():
             return
-        kernels = re.findall(r"__launch_bounds__\((\d+)\) (\w+)", source)
+        kernels = re.findall(r"__launch_bounds__\((\d+), \d+\) (\w+)", source)
         entries = "".join(f"QC_ENTRY({name}, {threads})\n" for threads, name in kernels)
         text = (HERE / "emulated.h").read_text() + source.replace(TENSOR_CORES, "") + entries
         (self.folder / "kernels.cpp").write_text(text)

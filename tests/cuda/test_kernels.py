@@ -83,7 +83,11 @@ def test_floats_at_their_edges_have_a_cpus_bits(run, tmp_path):
 
 
 def test_movement_and_reductions(check):
-    check(test_generic.movement_and_reductions())
+    more = [
+        of_arrays(lambda x: op.argmin(x, 0), floats(40, 7)),
+        of_arrays(lambda x: op.broadcast_to(x, (3, 5, 9)), bytes_(5, 1)),
+    ]
+    check(test_generic.movement_and_reductions() + more)
 
 
 def test_rows_and_ranges(check):

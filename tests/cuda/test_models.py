@@ -13,6 +13,7 @@ from tests.cuda.conftest import TARGET
 from tests.library.programs import ROOT
 from tests.models.test_detection import DETECTORS, detector, random_scene, with_ties
 from tests.onnx_models import corpus_file
+from tests.tensorflow.graphs import Graph
 from tests.tflite_models import ModelBuilder
 
 pytestmark = pytest.mark.xdist_group("cuda")
@@ -48,6 +49,14 @@ def compare(gpu, tmp_path):
 def test_published_models(name, rounding, compare):
     report = compare(corpus_file(f"models/{name}"), rounding=rounding)
     assert "has not yet run on hardware" in str(report)
+
+
+def test_fake_quants_whose_ranges_are_inputs(compare, tmp_path):
+    graph, rng = Graph(), np.random.default_rng(0)
+    for op, shape in ("FakeQuantWithMinMaxVars", ()), ("FakeQuantWithMinMaxVarsPerChannel", 7):
+        arrays = rng.normal(size=(50, 7)), -rng.random(shape), rng.random(shape)
+        graph.node(op, *(graph.feed(np.asarray(a, np.float32)) for a in arrays), num_bits=5)
+    compare(graph.save(tmp_path), lambda _: graph.feeds)
 
 
 def test_detection(compare, tmp_path):
