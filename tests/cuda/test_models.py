@@ -77,7 +77,7 @@ def test_top_k(compare, tmp_path):
 
 
 def test_the_folder_for_a_gpu_machine_checks_every_bit(gpu, tmp_path):
-    folder = gpu_pack.pack(ROOT / "examples" / "shapes_qdq.onnx", TARGET, 1, tmp_path)
+    folder = gpu_pack.pack(ROOT / "examples" / "shapes_qdq.onnx", TARGET, 2, tmp_path)
 
     def check():
         command = [sys.executable, folder / "check.py", "--seconds", "0", "--no-peer"]

@@ -17,7 +17,6 @@ from tvm import ir, s_tir, tirx
 from qcompile.codegen.cuda.expressions import TYPES, Expressions
 from qcompile.codegen.stages import Kernel, Launch
 from qcompile.schedules.cuda.lowering import lower_function
-from qcompile.targets import Gpu
 
 BLOCK_THREADS = 128  # where the schedule does not say
 
@@ -48,9 +47,8 @@ def split_kernels(function: tirx.PrimFunc, name: str) -> tuple[list[Source], Ker
         body = list(printer.statement(nest))
         if not printer.blocks or not used:
             continue
-        # Unless it is told how many blocks are enough, the assembler spills to make room for more.
-        bounds = f"{printer.threads}, {Gpu.threads_per_multiprocessor // printer.threads}"
-        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {symbol}'
+        # Unless it is told that one block is enough, the assembler spills to make room for more.
+        head = f'extern "C" __global__ void __launch_bounds__({printer.threads}, 1) {symbol}'
         lines = [f"{head}({', '.join(parameters)}) {{", *printer.text.declarations, *body, "}\n"]
         sources.append(Source(symbol, printer.threads, "\n".join(lines)))
         launches.append(Launch(symbol, printer.blocks, 0, tuple(used), ()))
