@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-# The ONNX files that `make benchmark` races.
+# The model files that `make benchmark` races.
 MODELS ?= examples/shapes_qdq.onnx
 
 .PHONY: demo test lint benchmark clean

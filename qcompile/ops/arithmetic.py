@@ -37,9 +37,9 @@ def _integer_division(
     def safe(x: ir.Expr, y: ir.Expr) -> ir.Expr:
         traps = y == _like(y, 0)
         if scalar_type(y).startswith("int"):
-            traps = tirx.any(
-                traps, tirx.all(y == _like(y, -1), x == tirx.min_value(scalar_type(x)))
-            )
+            # Not a test for equality, which TVM takes to be false for the lowest int32.
+            is_lowest = x < tirx.min_value(scalar_type(x)) + _like(x, 1)
+            traps = tirx.any(traps, tirx.all(y == _like(y, -1), is_lowest))
         return divide(x, tirx.Select(traps, _like(y, 1), y))
 
     return let(a, lambda x: let(b, lambda y: safe(x, y)))
