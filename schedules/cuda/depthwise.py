@@ -4,24 +4,22 @@ A thread takes a word of four channels, where they allow it, over a run of adjac
 reads each weight once for the run, and adjacent threads read adjacent words.
 """
 
-import math
+from functools import partial
 
-from tvm import ir, relax, te, tirx
-from tvm.script.ir_builder import tirx as T
+from tvm import ir, relax, s_tir, te, tirx
 
 from qcompile.ops.registry import compute
-from qcompile.ops.serial import held, store
 from qcompile.schedules.cuda import generic
-from qcompile.schedules.cuda.matrices import DP4A, WORDS, tiles
-from qcompile.schedules.cuda.threads import Finish, below, call, do, launch, registers, unrolled
+from qcompile.schedules.cuda.intrinsics import DP4A, WORDS, word_at
+from qcompile.schedules.cuda.threads import attach_results, own_loops, place, unroll
+from qcompile.schedules.epilogue import index_of
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
-from qcompile.schedules.loops import unravel
+from qcompile.schedules.loops import round_up
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.problem import Geometry, Problem, problem_of
 from qcompile.targets import Gpu
 
-_THREADS = 128
 _UNROLLED_TAPS = 25
 
 
@@ -36,40 +34,68 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     problem = problem_of(group)
     if problem is None or problem.is_float or not problem.geometry.is_depthwise:
         return Declined()
-    geometry, window = problem.geometry, problem.geometry.window
+    geometry = problem.geometry
     assert isinstance(program.target, Gpu)
-    length = default_run(geometry, program.target)
+    run = min(default_run(geometry, program.target), geometry.columns)
     lanes = WORDS if geometry.group_outputs == 1 and geometry.outputs % WORDS == 0 else 1
     weights, kernel = _pack(group, program, problem), group.kernel(program, "depthwise")
-    runs = tiles(geometry.columns, length)
-    shape = geometry.images, geometry.rows, runs, geometry.outputs // lanes
-    blocks = tiles(math.prod(shape), _THREADS)
-    loop = T.unroll if window.taps <= _UNROLLED_TAPS else T.serial
+    outputs = _declare(group, kernel, problem, weights, run, lanes)
+    schedule = partial(_schedule, geometry, run, lanes, len(outputs))
+    return Lowered(kernel.call(outputs, schedule, run), "depthwise")
 
-    def write(block: ir.Expr, thread: ir.Expr, finish: Finish) -> None:
-        number = block * _THREADS + thread
-        with below((number, math.prod(shape), blocks * _THREADS)):
-            image, row, part, word = unravel(number, shape)
-            channel, sums, w = word * lanes, registers(length, lanes), registers(WORDS)
-            zero = problem.x_zero(kernel, 0).astype("int32")
-            with loop(0, window.size[0]) as r, loop(0, window.size[1]) as s:
-                if lanes > 1:
-                    do("copy_16_bytes", w[0], kernel.read(weights)(r, s, channel))
-                else:
-                    store(w, 0, kernel.read(weights)(r, s, channel))
-                with unrolled(length) as (n,):
-                    at = image, row, part * length + n, channel // geometry.group_outputs
-                    codes = held(_codes(kernel, problem, at, (r, s), lanes))
-                    with unrolled(lanes) as (k,):
-                        x = DP4A.part(codes, k, problem.x_type)
-                        store(sums, n, k, sums[n, k] + (x - zero) * w[k])
-            with unrolled(length, lanes) as (n, k):
-                column = part * length + n
-                with below((column, geometry.columns, runs * length)):
-                    pixel = (image * geometry.rows + row) * geometry.columns + column
-                    finish(pixel, channel + k, sums[n, k])
 
-    return Lowered(launch(group, kernel, blocks, _THREADS, write), "depthwise")
+def _declare(
+    group: Group, kernel: Kernel, problem: Problem, packed: relax.Expr, run: int, lanes: int
+) -> list[te.Tensor]:
+    geometry, taps = problem.geometry, problem.geometry.window.size
+    words = geometry.outputs // lanes
+    shape = geometry.images, geometry.rows, round_up(geometry.columns, run), words
+
+    def seen(*index: ir.Expr) -> ir.Expr:
+        *pixel, word, r, s = index
+        at = *pixel, word * lanes // geometry.group_outputs
+        return _codes(kernel, problem, at, (r, s), lanes)
+
+    def total(*index: ir.Expr) -> ir.Expr:
+        *pixel, word, lane = index
+        r, s = (te.reduce_axis((0, n)) for n in taps)
+        x = DP4A.part(codes(*pixel, word, r, s), lane, problem.x_type)
+        zero = problem.x_zero(kernel, 0).astype("int32")
+        return te.sum((x - zero) * weights(r, s, word, lane), [r, s])
+
+    def locate(*index: ir.Expr) -> list[ir.Expr]:
+        image, row, column, word, lane = index
+        pixel = (image * geometry.rows + row) * geometry.columns + column
+        return index_of(group, pixel, word * lanes + lane)
+
+    codes = compute((*shape, *taps), seen, "codes")
+    weights = compute(
+        (*taps, words, lanes),
+        lambda r, s, word, lane: kernel.read(packed)(r, s, word * lanes + lane),
+        "weights",
+    )
+    sums = compute((*shape, lanes), total, "sums")
+    view = geometry.images, geometry.rows, geometry.columns, words, lanes
+    return group.finish(kernel, view, sums, locate)
+
+
+def _schedule(geometry: Geometry, run: int, lanes: int, results: int, sch: s_tir.Schedule) -> None:
+    sums = sch.get_sblock("sums")
+    image, row, column, word, lane, r, s = own_loops(sch, sums)
+    part, column = sch.split(column, [None, run])
+    sch.reorder(word, r, s, column, lane)
+    thread = sch.fuse(image, row, part, word)
+    sch.parallel(thread)
+    sch.set_scope(sums, 0, "local")
+    place(sch, "codes", column)
+    loads = place(sch, "weights", s)
+    if lanes > 1:
+        sch.vectorize(loads[-1])
+    attach_results(sch, results, thread)
+    unroll(sch, column, lane)
+    sch.decompose_reduction(sums, r)
+    if geometry.window.taps <= _UNROLLED_TAPS:
+        unroll(sch, r, s)
 
 
 def _pack(group: Group, program: Program, problem: Problem) -> relax.Expr:
@@ -95,5 +121,5 @@ def _codes(
     )
     inside = tirx.all(row >= 0, row < geometry.height, column >= 0, column < geometry.width)
     code = problem.x(kernel, image, row, column * geometry.inputs + channel)
-    word = call("load_word", code) if lanes > 1 else code.astype("int32")
+    word = word_at(code) if lanes > 1 else code.astype("int32")
     return te.if_then_else(inside, word, DP4A.word([problem.x_zero(kernel, 0)] * lanes))

@@ -10,7 +10,8 @@ from tvm import ir, te
 from tvm.script.ir_builder import tirx as T
 
 from qcompile.ops.serial import store, when
-from qcompile.schedules.cuda.matrices import DP4A, PIECE, WORDS, add_bytes, matrices_of, tiles
+from qcompile.schedules.cuda.intrinsics import DP4A, PIECE, WORDS
+from qcompile.schedules.cuda.matrices import add_bytes, matrices_of, tiles
 from qcompile.schedules.cuda.threads import (
     WARP,
     Finish,

@@ -13,5 +13,6 @@ def lower_function(function: tirx.PrimFunc) -> tuple[list[ir.Var], list[tirx.Stm
     if function.body.block.alloc_buffers:
         place = s_tir.transform.PlanAndUpdateBufferAllocationLocation()
         passes = [place, *passes, s_tir.transform.CompactBufferAllocation()]
+    passes.append(s_tir.transform.LowerMatchBuffer())
     root = tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"].body.block
     return list(root.alloc_buffers), tirx.stmt_list(root.body)

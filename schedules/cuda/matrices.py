@@ -14,8 +14,8 @@ from tvm import ir, relax, te, tirx
 from qcompile.ops.registry import compute
 from qcompile.ops.serial import store, when
 from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.intrinsics import DP4A, PIECE, WORDS
 from qcompile.schedules.cuda.threads import call, do, unrolled
-from qcompile.schedules.dot import Dot
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Program
 from qcompile.schedules.loops import unravel
@@ -23,10 +23,6 @@ from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import zero_beyond
 from qcompile.schedules.problem import Geometry, problem_of
 
-PIECE = 16  # bytes: the widest load, and the depth of a tensor core's tile
-WORDS = PIECE // 4
-
-DP4A = Dot("dp4a", 1, "int8", "int8", lambda sums, x, w: call("__dp4a", x, w, sums))
 _ONES = 0x01010101
 _TOP_BITS = 0x80808080 - 2**32
 

@@ -17,9 +17,8 @@ from tvm import ir, te
 from tvm.script.ir_builder import tirx as T
 
 from qcompile.ops.serial import store, when
+from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
 from qcompile.schedules.cuda.matrices import (
-    PIECE,
-    WORDS,
     Matrices,
     Weights,
     add_bytes,

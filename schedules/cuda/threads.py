@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tvm import ir, relax, te, tirx
+from tvm import ir, relax, s_tir, te, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
@@ -20,10 +21,37 @@ from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Kernel
 
 WARP = 32
+BLOCK_THREADS = 128  # where the schedule does not say
 SHARED_BYTES = 48 * 1024  # what a block may declare, on any GPU
 
 # Runs the epilogue and stores the results, given a pixel, a channel and the anchor's value there.
 Finish = Callable[[ir.Expr, ir.Expr, ir.Expr], None]
+
+
+def place(sch: s_tir.Schedule, name: str, loop: LoopRV, scope: str = "local") -> list[LoopRV]:
+    """Computes what an iteration of `loop` needs of a stage, and returns the stage's new loops."""
+    block = sch.get_sblock(name)
+    sch.set_scope(block, 0, scope)
+    sch.compute_at(block, loop, preserve_unit_loops=True)
+    return own_loops(sch, block)
+
+
+def own_loops(sch: s_tir.Schedule, block: SBlockRV) -> list[LoopRV]:
+    return list(sch.get_loops(block))[-len(sch.get(block).iter_vars) :]
+
+
+def unroll(sch: s_tir.Schedule, *loops: LoopRV) -> None:
+    """A local tensor stays in registers only if all loops that index it are unrolled."""
+    for loop in loops:
+        sch.unroll(loop)
+
+
+def attach_results(sch: s_tir.Schedule, count: int, thread: LoopRV) -> None:
+    """Has a thread finish the sums that it holds."""
+    for n in range(count):
+        block = sch.get_sblock(f"result{n}")
+        sch.reverse_compute_at(block, thread, preserve_unit_loops=True)
+        unroll(sch, *own_loops(sch, block))
 
 
 def launch(

@@ -5,7 +5,8 @@ from dataclasses import astuple, dataclass
 from functools import cache
 from itertools import product, starmap
 
-from qcompile.schedules.cuda.matrices import PIECE, WORDS, Sizes, tiles
+from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
+from qcompile.schedules.cuda.matrices import Sizes, tiles
 from qcompile.schedules.cuda.threads import SHARED_BYTES, WARP
 from qcompile.targets import Gpu
 

@@ -9,6 +9,8 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, sym, tirx
 
+from qcompile.schedules.cuda.threads import WARP
+
 TYPES = {
     "bool": "bool",
     "float32": "float",
@@ -53,8 +55,9 @@ class Expressions:
 
     def element(self, buffer: ir.Var, indices: list[ir.Expr]) -> str:
         flat = tirx.const(0, "int32")
-        for index, extent in zip(indices, buffer.shape):
-            flat = flat * int(extent) + index.astype("int32")
+        for index, stride in zip(indices, _strides(buffer)):
+            flat = flat + index.astype("int32") * stride
+        flat = flat // _holders(buffer)
         if _is_plain(flat):
             flat = self.analyzer.simplify(flat)
         return f"{self.names[buffer]}[{self(flat)}]"
@@ -95,11 +98,11 @@ class Expressions:
         return "({} ? {} : {})".format(*map(self, parts))
 
     def _call(self, call: ir.Call, dtype: str) -> str:
-        name, operands = call.op.name.rpartition(".")[2], list(call.args)
+        name, operands = call_name(call), list(call.args)
         if name == "if_then_else":
             return self._choice(*operands)
-        if name == "call_extern":
-            return f"{operands[0].value}({', '.join(map(self, operands[1:]))})"
+        if call.op.name.endswith("_extern"):
+            return f"{name}({', '.join(map(self, operands[1:]))})"
         if name == "call_llvm_pure_intrin":
             name = _llvm_name(int(operands.pop(0)))
         if name == "large_uint_imm":
@@ -112,6 +115,31 @@ class Expressions:
             "llvm.ctpop": f"__popc({first})",
             "llvm.arithmetic.fence": first,  # NVRTC is told to contract nothing
         }[name]
+
+
+def call_name(node: ir.Expr) -> str:
+    """The op or the external function that a node calls; empty if it is no call."""
+    if not isinstance(node, ir.Call):
+        return ""
+    name = str(node.op.name).rpartition(".")[2]
+    return str(node.args[0].value) if name.endswith("_extern") else name
+
+
+def elements(buffer: ir.Var) -> int:
+    """Those to allocate, with any gaps that the schedule asked for."""
+    spans = (int(extent) * stride for extent, stride in zip(buffer.shape, _strides(buffer)))
+    return next(spans, 1) // _holders(buffer)
+
+
+def _strides(buffer: ir.Var) -> list[int]:
+    shape = [int(extent) for extent in buffer.shape]
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [int(stride) for stride in buffer.strides] or dense
+
+
+def _holders(buffer: ir.Var) -> int:
+    """The threads that each hold an equal part of every tile of a buffer."""
+    return WARP if buffer.scope().startswith("wmma") else 1
 
 
 def _llvm_name(number: int) -> str:

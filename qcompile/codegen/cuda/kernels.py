@@ -1,9 +1,12 @@
 """Cuts a lowered function into CUDA kernels, one for each loop nest at its top.
 
 a loop over blockIdx.x     is a grid, whose threads are those of its loop over threadIdx.x
-a parallel loop in it      is shared out among a block's threads, which then wait for each other
+a parallel loop in a grid  is shared out among a block's threads, which then wait for each other
 any other parallel loop    has a thread for each iteration
 anything else              runs on one thread
+
+A vectorized loop moves four words at once. Its schedule sees to it that they are adjacent and
+aligned, and that any condition is the same for all four.
 """
 
 import math
@@ -14,11 +17,10 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from qcompile.codegen.cuda.expressions import TYPES, Expressions
+from qcompile.codegen.cuda.expressions import TYPES, Expressions, call_name, elements
 from qcompile.codegen.stages import Kernel, Launch
 from qcompile.schedules.cuda.lowering import lower_function
-
-BLOCK_THREADS = 128  # where the schedule does not say
+from qcompile.schedules.cuda.threads import BLOCK_THREADS
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,8 @@ def split_kernels(function: tirx.PrimFunc, name: str) -> tuple[list[Source], Ker
         lines = [f"{head}({', '.join(parameters)}) {{", *printer.text.declarations, *body, "}\n"]
         sources.append(Source(symbol, printer.threads, "\n".join(lines)))
         launches.append(Launch(symbol, printer.blocks, 0, tuple(used), ()))
-    sizes = tuple(_elements(b) * np.dtype(str(b.dtype)).itemsize for b in scratch)
+    sizes = tuple(elements(b) * np.dtype(str(b.dtype)).itemsize for b in scratch)
     return sources, Kernel(tuple(launches), sizes)
-
-
-def _elements(buffer: ir.Var) -> int:
-    return math.prod(int(extent) for extent in buffer.shape)
 
 
 def _accesses(nest: tirx.Stmt) -> tuple[set[ir.Var], set[ir.Var]]:
@@ -113,7 +111,7 @@ class _Printer:
         shared = buffer.scope() == "shared"
         kind = "__shared__ __align__(32)" if shared else "__align__(16)"
         name = self.text.name(buffer, "shared" if shared else "own")
-        return f"{kind} {TYPES[str(buffer.dtype)]} {name}[{max(1, _elements(buffer))}];"
+        return f"{kind} {TYPES[str(buffer.dtype)]} {name}[{max(1, elements(buffer))}];"
 
     def _scope(self, head: str, body: tirx.Stmt) -> Iterator[str]:
         yield f"{head} {{"
@@ -135,6 +133,8 @@ class _Printer:
                 self.threads = int(loop.extent)
             yield f"const {declared} = {axis};"
             yield from self.statement(loop.body)
+        elif loop.kind == tirx.ForKind.VECTORIZED:
+            yield from self._vector(loop)
         elif parallel and outermost:
             self.blocks, self.threads = math.ceil(int(loop.extent) / BLOCK_THREADS), BLOCK_THREADS
             yield f"const {declared} = blockIdx.x * {BLOCK_THREADS} + threadIdx.x;"
@@ -147,3 +147,22 @@ class _Printer:
             if loop.kind == tirx.ForKind.UNROLLED:
                 yield "#pragma unroll"
             yield from self._scope(f"for ({declared} = {start}; {i} < {end}; {i}++)", loop.body)
+
+    def _vector(self, loop: tirx.For) -> Iterator[str]:
+        def at(lane: int, node: ir.Expr) -> str:
+            self.text.names[loop.loop_var] = str(lane)
+            return self.text(node)
+
+        def move(value: ir.Expr) -> str:
+            if call_name(value) == "if_then_else":
+                condition, chosen, other = value.args
+                return f"if ({at(0, condition)}) {move(chosen)} else {move(other)}"
+            if call_name(value) == "load_word":
+                value = value.args[1]
+            if isinstance(value, ir.TensorLoad):
+                return f"copy_16_bytes({first}, {at(0, value)});"
+            return f"store_words({first}, {', '.join(at(lane, value) for lane in range(4))});"
+
+        predicate, store = loop.body.predicate, loop.body.block.body
+        first = at(0, store.buffer[tuple(store.indices)])
+        yield f"if ({at(0, predicate)}) {{ {move(store.value)} }}"

@@ -24,3 +24,7 @@ template <class T> __device__ inline int load_word(const T &first) {
 template <class T> __device__ inline void copy_16_bytes(int &to, const T &from) {
   *reinterpret_cast<int4 *>(&to) = *reinterpret_cast<const int4 *>(&from);
 }
+
+__device__ inline void store_words(int &to, int a, int b, int c, int d) {
+  *reinterpret_cast<int4 *>(&to) = int4{a, b, c, d};
+}
