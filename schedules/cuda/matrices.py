@@ -6,16 +6,16 @@ each pixel, and is never stored: a thread gathers 16 terms of a row, a piece, fr
 
 import math
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 
 from tvm import ir, relax, te, tirx
 
+from qcompile.graph import Shape
 from qcompile.ops.registry import compute
 from qcompile.ops.serial import store, when
 from qcompile.schedules.cuda import generic
-from qcompile.schedules.cuda.intrinsics import DP4A, PIECE, WORDS
+from qcompile.schedules.cuda.intrinsics import DP4A, PIECE, WORDS, word_at
 from qcompile.schedules.cuda.threads import call, do, unrolled
+from qcompile.schedules.epilogue import index_of
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Program
 from qcompile.schedules.loops import unravel
@@ -23,7 +23,7 @@ from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import zero_beyond
 from qcompile.schedules.problem import Geometry, problem_of
 
-_ONES = 0x01010101
+ONES = 0x01010101
 _TOP_BITS = 0x80808080 - 2**32
 
 
@@ -65,6 +65,25 @@ class Matrices:
         rows = g.images * g.rows * g.columns // batches
         return Sizes(batches * g.groups, rows, g.group_outputs, g.terms)
 
+    @property
+    def view(self) -> Shape:
+        """The results in their order: a batch, a row, a group and a column."""
+        sizes, groups = self.sizes, self.geometry.groups
+        return sizes.products // groups, sizes.rows, groups, sizes.columns
+
+    @property
+    def has_whole_pieces(self) -> bool:
+        """Whether each piece is one aligned load."""
+        return self.geometry.group_inputs % PIECE == 0
+
+    def product(self, batch: ir.Expr, group: ir.Expr) -> ir.Expr:
+        return batch * self.geometry.groups + group
+
+    def locate(self, group: Group, *index: ir.Expr) -> list[ir.Expr]:
+        """From an index of `view` to one of the group's shape."""
+        batch, row, own, column = index
+        return index_of(group, batch * self.sizes.rows + row, own * self.sizes.columns + column)
+
     def pixel(self, product: ir.Expr, row: ir.Expr) -> ir.Expr:
         return product * self.sizes.rows + row if self.geometry.weight_sets > 1 else row
 
@@ -97,8 +116,33 @@ class Matrices:
 
         shape = geometry.weight_sets * geometry.groups, columns
         words, step = compute((*shape, terms // 4), word, "words"), te.reduce_axis((0, terms // 4))
-        sums = compute(shape, lambda *i: te.sum(add_bytes(0, words(*i, step)), step), "sums")
+        sums = compute(shape, lambda *i: te.sum(DP4A.emit(0, words(*i, step), ONES), step), "sums")
         return Weights(*kernel.call([words, sums], generic.schedule))
+
+    def left(
+        self, kernel: Kernel, product: ir.Expr, row: ir.Expr, word: ir.Expr, terms: int
+    ) -> ir.Expr:
+        """Four codes of a row that is padded to `terms`. Padding holds the zero point."""
+        geometry, problem = self.geometry, self.operands.problem
+        window, pixel = geometry.window, self.pixel(product, row)
+        image, *position = unravel(pixel, (geometry.images, geometry.rows, geometry.columns))
+        zero = problem.x_zero(kernel, pixel)
+
+        def source(term: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+            *tap, c = self._tap(term)
+            cell, inside = [], [term < geometry.terms] * (terms > geometry.terms)
+            for axis, extent in enumerate((geometry.height, geometry.width)):
+                before, after = window.padding[axis::2]
+                i = position[axis] * window.strides[axis] + tap[axis] * window.dilation[axis]
+                cell.append(i - before)
+                inside += [i >= before] * (before > 0) + [i < before + extent] * (after > 0)
+            j = cell[1] * geometry.inputs + self._group(product) * geometry.group_inputs + c
+            return tirx.all(tirx.const(True), *inside), problem.x(kernel, image, cell[0], j)
+
+        if geometry.group_inputs % 4:
+            return DP4A.word([te.if_then_else(*source(4 * word + k), zero) for k in range(4)])
+        inside, code = source(4 * word)
+        return te.if_then_else(inside, word_at(code), DP4A.word([zero] * 4))
 
     def fetch(
         self, kernel: Kernel, piece: ir.Var, slot: ir.Expr | int, *at: ir.Expr, padded: bool
@@ -149,26 +193,22 @@ class Matrices:
         weights: Weights,
         at: tuple[ir.Expr, ir.Expr, ir.Expr],
         dots: ir.Expr,
-        x_sums: list[ir.Expr],
-        terms: int,
+        row_sums: relax.Expr | None,
     ) -> ir.Expr:
-        """The op's sum at a product, a row and a column, from those of x' w' and of x'.
+        """The op's sum at a product, a row and a column, from that of x' w'.
 
-        `x_sums` cover `terms` terms in all, and are needed only if the weights are not centered.
+        `row_sums` are those of x - zx, which only weights that are not centered need.
         """
         product, row, column = at
         operands, own = self.operands, self.weights_of(product)
         x_zero = operands.x_zero(kernel, self.pixel(product, row)).astype("int32")
         value = dots - x_zero * kernel.read(weights.sums)(own, column)
-        if operands.centers_weights:
+        if row_sums is None:
             return value
         weight_set = own if self.geometry.weight_sets > 1 else 0
         w_zero = operands.w_zero(kernel, weight_set, self.channel(product, column))
-        return value - w_zero.astype("int32") * (reduce(add, x_sums) - terms * x_zero)
-
-
-def add_bytes(total: ir.Expr | int, word: ir.Expr) -> ir.Expr:
-    return DP4A.emit(total, word, _ONES)
+        of_row = kernel.read(row_sums, (self.sizes.products, self.sizes.rows))(product, row)
+        return value - w_zero.astype("int32") * of_row
 
 
 def tiles(size: int, tile: int) -> int:

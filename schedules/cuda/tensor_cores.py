@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from tvm import ir, te
+from tvm import ir, relax, te
 from tvm.script.ir_builder import tirx as T
 
 from qcompile.ops.serial import store, when
+from qcompile.schedules.cuda import dp4a
 from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
 from qcompile.schedules.cuda.matrices import (
     Matrices,
     Weights,
-    add_bytes,
     matrices_of,
     tiles,
 )
@@ -57,12 +57,13 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     tiling = default_tiling(sizes, program.target)
     padded = round_up(sizes.columns, tiling.columns), round_up(sizes.terms, tiling.depth)
     weights = matrices.pack(group, program, *padded)
+    row_sums = dp4a.row_sums(group, program, matrices)
     kernel = group.kernel(program, "tensor_cores")
 
     def write(block: ir.Expr, thread: ir.Expr, finish: Finish) -> None:
         product, down, across = unravel(block, tiling.grid(sizes))
         corner = product, down * tiling.rows, across * tiling.columns
-        _Thread(kernel, matrices, weights, tiling, thread, *corner).write(finish)
+        _Thread(kernel, matrices, weights, row_sums, tiling, thread, *corner).write(finish)
 
     return Lowered(launch(group, kernel, tiling.blocks(sizes), tiling.threads, write), "wmma")
 
@@ -72,6 +73,7 @@ class _Thread:
     kernel: Kernel
     matrices: Matrices
     weights: Weights
+    row_sums: relax.Expr | None
     tiling: Tiling
     thread: ir.Expr
     product: ir.Expr
@@ -84,7 +86,6 @@ class _Thread:
         self.shared = shared_words(tiling.shared_words)
         self.x = registers(self._slots(tiling.rows), WORDS)
         self.w = registers(self._slots(tiling.columns), WORDS)
-        self.x_sums = registers(self._slots(tiling.rows))
         self.sums = registers(*tiling.warp_tiles, TILE * TILE // WARP)
         warps = tiling.slices, tiling.warps_down, tiling.warps_across
         self.slice, self.warp_row, self.warp_column = unravel(self.thread // WARP, warps)
@@ -135,8 +136,6 @@ class _Thread:
         with self._own_pieces(self.tiling.rows) as (slot, line, piece):
             with unrolled(WORDS) as (w,):
                 store(self.x, slot, w, self.matrices.signed(self.x[slot, w]))
-                if not self.matrices.operands.centers_weights:
-                    store(self.x_sums, slot, add_bytes(self.x_sums[slot], self.x[slot, w]))
             do("copy_16_bytes", self._staged(line, piece), self.x[slot, 0])
         with self._own_pieces(self.tiling.columns) as (slot, line, piece):
             do("copy_16_bytes", self._staged(self.tiling.rows + line, piece), self.w[slot, 0])
@@ -162,16 +161,10 @@ class _Thread:
     def _sum_at(self, part: ir.Expr | int, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         return self.shared[(part * self.tiling.rows + row) * self.tiling.sum_stride + column]
 
-    def _x_sum_index(self, row: ir.Expr, piece: ir.Expr | int) -> ir.Expr:
-        return self.tiling.sum_words + row * self.tiling.pieces + piece
-
     def _store_sums(self) -> None:
         with unrolled(*self.tiling.warp_tiles) as (i, j):
             corner = self._sum_at(self.slice, *self._corner(i, j))
             do("store_tile", corner, self.sums[i, j, 0], self.tiling.sum_stride)
-        if not self.matrices.operands.centers_weights:
-            with self._own_pieces(self.tiling.rows) as (slot, line, piece):
-                store(self.shared, self._x_sum_index(line, piece), self.x_sums[slot])
 
     def _finish(self, finish: Finish) -> None:
         tiling, matrices, sizes = self.tiling, self.matrices, self.matrices.sizes
@@ -183,8 +176,7 @@ class _Thread:
                 (column, sizes.columns, round_up(sizes.columns, tiling.columns)),
             ):
                 dots = reduce(add, (self._sum_at(part, i, j) for part in range(tiling.slices)))
-                x_sums = [self.shared[self._x_sum_index(i, p)] for p in range(tiling.pieces)]
-                at, terms = (self.product, row, column), self.steps * tiling.depth
-                total = matrices.total(self.kernel, self.weights, at, dots, x_sums, terms)
+                at = self.product, row, column
+                total = matrices.total(self.kernel, self.weights, at, dots, self.row_sums)
                 pixel = matrices.pixel(self.product, row)
                 finish(pixel, matrices.channel(self.product, column), total)

@@ -58,8 +58,8 @@ class Tiling:
 
     @property
     def shared_words(self) -> int:
-        """The sums, and after them those of the activations, take the operands' place."""
-        return max(self.pieces * self.piece_stride, self.sum_words + self.rows * self.pieces)
+        """The sums take the operands' place."""
+        return max(self.pieces * self.piece_stride, self.sum_words)
 
     def grid(self, sizes: Sizes) -> tuple[int, int, int]:
         return sizes.products, tiles(sizes.rows, self.rows), tiles(sizes.columns, self.columns)
