@@ -11,10 +11,8 @@ from tvm import ir, relax, te, tirx
 
 from qcompile.graph import Shape
 from qcompile.ops.registry import compute
-from qcompile.ops.serial import store, when
 from qcompile.schedules.cuda import generic
-from qcompile.schedules.cuda.intrinsics import DP4A, PIECE, WORDS, word_at
-from qcompile.schedules.cuda.threads import call, do, unrolled
+from qcompile.schedules.cuda.intrinsics import DP4A, PIECE, word_at
 from qcompile.schedules.epilogue import index_of
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Program
@@ -143,45 +141,6 @@ class Matrices:
             return DP4A.word([te.if_then_else(*source(4 * word + k), zero) for k in range(4)])
         inside, code = source(4 * word)
         return te.if_then_else(inside, word_at(code), DP4A.word([zero] * 4))
-
-    def fetch(
-        self, kernel: Kernel, piece: ir.Var, slot: ir.Expr | int, *at: ir.Expr, padded: bool
-    ) -> None:
-        """Reads the codes at a product, a row and a first term into the words `piece[slot]`.
-
-        Padding holds the zero point. `padded` says whether there are terms past the last.
-        """
-        product, row, first = at
-        geometry, problem = self.geometry, self.operands.problem
-        window, pixel = geometry.window, self.pixel(product, row)
-        image, *position = unravel(pixel, (geometry.images, geometry.rows, geometry.columns))
-        zero = problem.x_zero(kernel, pixel)
-
-        def source(term: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-            *tap, c = self._tap(term)
-            cell, inside = [], [term < geometry.terms] * padded
-            for axis, extent in enumerate((geometry.height, geometry.width)):
-                before, after = window.padding[axis::2]
-                i = position[axis] * window.strides[axis] + tap[axis] * window.dilation[axis]
-                cell.append(i - before)
-                inside += [i >= before] * (before > 0) + [i < before + extent] * (after > 0)
-            j = cell[1] * geometry.inputs + self._group(product) * geometry.group_inputs + c
-            return tirx.all(tirx.const(True), *inside), problem.x(kernel, image, cell[0], j)
-
-        with unrolled(WORDS) as (w,):
-            if geometry.group_inputs % 4:
-                codes = (te.if_then_else(*source(first + 4 * w + k), zero) for k in range(4))
-                store(piece, slot, w, DP4A.word(list(codes)))
-            else:
-                store(piece, slot, w, DP4A.word([zero] * 4))
-            if geometry.group_inputs % 4 == 0 and geometry.group_inputs % PIECE:
-                inside, code = source(first + 4 * w)
-                with when(inside):
-                    store(piece, slot, w, call("load_word", code))
-        if geometry.group_inputs % PIECE == 0:
-            inside, code = source(first)
-            with when(inside):
-                do("copy_16_bytes", piece[slot, 0], code)
 
     def signed(self, word: ir.Expr) -> ir.Expr:
         """Four x' from four codes."""

@@ -1,45 +1,28 @@
 """The template for integer convolutions and matrix products on tensor cores: an implicit GEMM.
 
 each block takes a tile of rows and columns, and for each step of `depth` terms:
-    its threads move the pieces that they fetched from registers to shared memory
-    they start to fetch the next step's
+    its threads gather pieces of both matrices into shared memory
     each warp multiplies its part of the tile, over its slice of the terms
 the sums go through shared memory, from which adjacent threads finish adjacent channels
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from operator import add
 
-from tvm import ir, relax, te
-from tvm.script.ir_builder import tirx as T
+from tvm import ir, relax, s_tir, te
+from tvm.s_tir.schedule import LoopRV
 
-from qcompile.ops.serial import store, when
-from qcompile.schedules.cuda import dp4a
+from qcompile.ops.registry import compute
+from qcompile.schedules.cuda import dp4a, intrinsics, wmma
 from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
-from qcompile.schedules.cuda.matrices import (
-    Matrices,
-    Weights,
-    matrices_of,
-    tiles,
-)
-from qcompile.schedules.cuda.threads import (
-    WARP,
-    Finish,
-    barrier,
-    below,
-    do,
-    launch,
-    registers,
-    shared_words,
-    unrolled,
-)
-from qcompile.schedules.cuda.tiling import TILE, Tiling, default_tiling
+from qcompile.schedules.cuda.matrices import Matrices, Weights, matrices_of
+from qcompile.schedules.cuda.threads import BARRIER, WARP, attach_results, place, unroll
+from qcompile.schedules.cuda.tiling import SKEW, Tiling, default_tiling
+from qcompile.schedules.cuda.wmma import TILE
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
-from qcompile.schedules.loops import round_up, unravel
+from qcompile.schedules.loops import round_up
 from qcompile.targets import Gpu
 
 # With fewer rows or columns, most of every tile would be padding.
@@ -59,124 +42,113 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     weights = matrices.pack(group, program, *padded)
     row_sums = dp4a.row_sums(group, program, matrices)
     kernel = group.kernel(program, "tensor_cores")
-
-    def write(block: ir.Expr, thread: ir.Expr, finish: Finish) -> None:
-        product, down, across = unravel(block, tiling.grid(sizes))
-        corner = product, down * tiling.rows, across * tiling.columns
-        _Thread(kernel, matrices, weights, row_sums, tiling, thread, *corner).write(finish)
-
-    return Lowered(launch(group, kernel, tiling.blocks(sizes), tiling.threads, write), "wmma")
+    totals = _declare(kernel, matrices, tiling, weights, row_sums)
+    outputs = group.finish(kernel, matrices.view, totals, partial(matrices.locate, group))
+    schedule = partial(_schedule, matrices, tiling, len(outputs))
+    return Lowered(kernel.call(outputs, schedule, tiling), "wmma")
 
 
-@dataclass
-class _Thread:
-    kernel: Kernel
-    matrices: Matrices
-    weights: Weights
-    row_sums: relax.Expr | None
-    tiling: Tiling
-    thread: ir.Expr
-    product: ir.Expr
-    first_row: ir.Expr
-    first_column: ir.Expr
+def _declare(
+    kernel: Kernel,
+    matrices: Matrices,
+    tiling: Tiling,
+    weights: Weights,
+    row_sums: relax.Expr | None,
+) -> te.Tensor:
+    """The op's sums in the matrices' view, padded to whole blocks."""
+    sizes = matrices.sizes
+    rows, columns = round_up(sizes.rows, tiling.rows), round_up(sizes.columns, tiling.columns)
+    terms = round_up(sizes.terms, tiling.depth)
 
-    def __post_init__(self) -> None:
-        tiling = self.tiling
-        self.steps = tiles(self.matrices.sizes.terms, tiling.depth)
-        self.shared = shared_words(tiling.shared_words)
-        self.x = registers(self._slots(tiling.rows), WORDS)
-        self.w = registers(self._slots(tiling.columns), WORDS)
-        self.sums = registers(*tiling.warp_tiles, TILE * TILE // WARP)
-        warps = tiling.slices, tiling.warps_down, tiling.warps_across
-        self.slice, self.warp_row, self.warp_column = unravel(self.thread // WARP, warps)
+    def operand(lines: int, word: Callable[..., ir.Expr], name: str) -> te.Tensor:
+        """As [product, piece, row or column, word], so that a tile is contiguous."""
+        return compute((sizes.products, terms // PIECE, lines, WORDS), word, name)
 
-    def write(self, finish: Finish) -> None:
-        self._fetch(0)
-        with T.serial(0, self.steps) as step:
-            self._stage()
-            barrier()
-            if self.steps > 1:
-                with when(step + 1 < self.steps):
-                    self._fetch(step + 1)
-            self._multiply()
-            barrier()
-        self._store_sums()
-        barrier()
-        self._finish(finish)
+    def in_tiles(staged: te.Tensor, lines: int, name: str) -> te.Tensor:
+        shape = sizes.products, terms // PIECE, lines // TILE, TILE, WORDS
+        return compute(shape, lambda p, n, tile, i, word: staged(p, n, tile * TILE + i, word), name)
 
-    def _slots(self, lines: int) -> int:
-        return tiles(lines * self.tiling.pieces, self.tiling.threads)
+    def gather(product: ir.Expr, piece: ir.Expr, row: ir.Expr, word: ir.Expr) -> ir.Expr:
+        row = te.min(row, sizes.rows - 1)
+        return matrices.left(kernel, product, row, piece * WORDS + word, terms)
 
-    @contextmanager
-    def _own_pieces(self, lines: int) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
-        """For each of this thread's: its slot in registers, its row or column, its place there."""
-        tiling, slots = self.tiling, self._slots(lines)
-        with unrolled(slots) as (slot,):
-            number = slot * tiling.threads + self.thread
-            with below((number, lines * tiling.pieces, slots * tiling.threads)):
-                yield slot, number // tiling.pieces, number % tiling.pieces
+    def weight(product: ir.Expr, piece: ir.Expr, column: ir.Expr, word: ir.Expr) -> ir.Expr:
+        own = matrices.weights_of(product)
+        return kernel.read(weights.words)(own, column, piece * WORDS + word)
 
-    def _staged(self, line: ir.Expr, piece: ir.Expr) -> ir.Expr:
-        """In shared memory, the columns follow the rows."""
-        return self.shared[piece * self.tiling.piece_stride + line * WORDS]
+    def dot(*index: ir.Expr) -> ir.Expr:
+        product, part, down, across, i, j = index
+        counts = terms // tiling.depth, tiling.turns, WORDS, 4
+        step, turn, word, k = axes = [te.reduce_axis((0, n)) for n in counts]
+        piece = step * tiling.pieces + turn * tiling.slices + part
+        pair = x(product, piece, down, i, word), w(product, piece, across, j, word)
+        return te.sum(intrinsics.product(*pair, k), axes)
 
-    def _fetch(self, step: ir.Expr | int) -> None:
-        tiling, sizes = self.tiling, self.matrices.sizes
-        with self._own_pieces(tiling.rows) as (slot, line, piece):
-            row = te.min(self.first_row + line, sizes.rows - 1)
-            at = self.product, row, step * tiling.depth + piece * PIECE
-            padded = sizes.terms % tiling.depth > 0
-            self.matrices.fetch(self.kernel, self.x, slot, *at, padded=padded)
-        words, own = self.kernel.read(self.weights.words), self.matrices.weights_of(self.product)
-        with self._own_pieces(tiling.columns) as (slot, line, piece):
-            word = words(own, self.first_column + line, (step * tiling.pieces + piece) * WORDS)
-            do("copy_16_bytes", self.w[slot, 0], word)
+    def total(batch: ir.Expr, row: ir.Expr, group: ir.Expr, column: ir.Expr) -> ir.Expr:
+        product = matrices.product(batch, group)
+        cell = row // TILE, column // TILE, row % TILE, column % TILE
+        value = reduce(add, (sums(product, part, *cell) for part in range(tiling.slices)))
+        at = product, te.min(row, sizes.rows - 1), te.min(column, sizes.columns - 1)
+        return matrices.total(kernel, weights, at, value, row_sums)
 
-    def _stage(self) -> None:
-        with self._own_pieces(self.tiling.rows) as (slot, line, piece):
-            with unrolled(WORDS) as (w,):
-                store(self.x, slot, w, self.matrices.signed(self.x[slot, w]))
-            do("copy_16_bytes", self._staged(line, piece), self.x[slot, 0])
-        with self._own_pieces(self.tiling.columns) as (slot, line, piece):
-            do("copy_16_bytes", self._staged(self.tiling.rows + line, piece), self.w[slot, 0])
+    codes = operand(rows, gather, "codes")
+    x = in_tiles(operand(rows, lambda *i: matrices.signed(codes(*i)), "left"), rows, "left_tiles")
+    w = in_tiles(operand(columns, weight, "right"), columns, "right_tiles")
+    shape = sizes.products, tiling.slices, rows // TILE, columns // TILE, TILE, TILE
+    dots = compute(shape, dot, "dots")
+    sums = compute(shape, lambda *i: dots(*i), "sums")
+    batches, _, groups, _ = matrices.view
+    return compute((batches, rows, groups, columns), total, "totals")
 
-    def _corner(self, i: ir.Expr | int, j: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
-        """The row and column, in the block's tile, of one of this warp's 16 x 16 tiles."""
-        down, across = self.tiling.warp_tiles
-        return (self.warp_row * down + i) * TILE, (self.warp_column * across + j) * TILE
 
-    def _multiply(self) -> None:
-        tiling, (down, across) = self.tiling, self.tiling.warp_tiles
-        with unrolled(tiling.pieces // tiling.slices) as (turn,):
-            piece = turn * tiling.slices + self.slice
-            left, right = registers(down, 2), registers(across, 2)
-            with unrolled(down) as (i,):
-                do("load_left_tile", left[i, 0], self._staged(self._corner(i, 0)[0], piece))
-            with unrolled(across) as (j,):
-                line = tiling.rows + self._corner(0, j)[1]
-                do("load_right_tile", right[j, 0], self._staged(line, piece))
-            with unrolled(down, across) as (i, j):
-                do("multiply_tiles", self.sums[i, j, 0], left[i, 0], right[j, 0])
+def _schedule(matrices: Matrices, tiling: Tiling, results: int, sch: s_tir.Schedule) -> None:
+    batch, row, group, column = sch.get_loops("totals")
+    down, row = sch.split(row, [None, tiling.rows])
+    across, column = sch.split(column, [None, tiling.columns])
+    sch.reorder(group, down, across, row, column)
+    block, result = sch.fuse(batch, group, down, across), sch.fuse(row, column)
+    sch.bind(block, "blockIdx.x")
+    sch.parallel(result)
+    sch.set_scope("totals", 0, "local")
 
-    def _sum_at(self, part: ir.Expr | int, row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        return self.shared[(part * self.tiling.rows + row) * self.tiling.sum_stride + column]
+    product, part, down, across, store, _ = place(sch, "sums", block, "shared")
+    warp_row, down = sch.split(down, [tiling.warps_down, None])
+    warp_column, across = sch.split(across, [tiling.warps_across, None])
+    sch.reorder(warp_column, down)
+    warp = sch.fuse(product, part, warp_row, warp_column)
+    sch.bind(warp, "threadIdx.y")
+    unroll(sch, down, across)
 
-    def _store_sums(self) -> None:
-        with unrolled(*self.tiling.warp_tiles) as (i, j):
-            corner = self._sum_at(self.slice, *self._corner(i, j))
-            do("store_tile", corner, self.sums[i, j, 0], self.tiling.sum_stride)
+    *tiles, i, j, step, turn, word, k = place(sch, "dots", warp, wmma.SUMS)
+    sch.reorder(step, turn, *tiles, i, j, word, k)
+    *left_tiles, load_left, _ = place(sch, "left_tiles", turn, wmma.LEFT)
+    *right_tiles, load_right, _ = place(sch, "right_tiles", turn, wmma.RIGHT)
+    unroll(sch, *tiles, *left_tiles, *right_tiles)
+    fetch, thread = _stage(sch, "left", step, tiling)
+    _stage(sch, "right", step, tiling)
+    (sch.vectorize if matrices.has_whole_pieces else sch.unroll)(place(sch, "codes", thread)[-1])
+    attach_results(sch, results, result)
 
-    def _finish(self, finish: Finish) -> None:
-        tiling, matrices, sizes = self.tiling, self.matrices, self.matrices.sizes
-        with T.serial(0, tiling.rows * tiling.columns // tiling.threads) as turn:
-            i, j = unravel(turn * tiling.threads + self.thread, (tiling.rows, tiling.columns))
-            row, column = self.first_row + i, self.first_column + j
-            with below(
-                (row, sizes.rows, round_up(sizes.rows, tiling.rows)),
-                (column, sizes.columns, round_up(sizes.columns, tiling.columns)),
-            ):
-                dots = reduce(add, (self._sum_at(part, i, j) for part in range(tiling.slices)))
-                at = self.product, row, column
-                total = matrices.total(self.kernel, self.weights, at, dots, self.row_sums)
-                pixel = matrices.pixel(self.product, row)
-                finish(pixel, matrices.channel(self.product, column), total)
+    start = sch.decompose_reduction("dots", step)
+    sch.tensorize(sch.get_loops(start)[-2], wmma.clear())
+    sch.tensorize(load_left, wmma.move("load_left_tile"))
+    sch.tensorize(load_right, wmma.move("load_right_tile"))
+    sch.tensorize(i, wmma.multiply())
+    sch.tensorize(store, wmma.move("store_tile"))
+    sch.unroll(turn)
+    for loop in fetch, turn, result:
+        sch.annotate(loop, BARRIER, 1)
+
+
+def _stage(sch: s_tir.Schedule, name: str, step: LoopRV, tiling: Tiling) -> tuple[LoopRV, LoopRV]:
+    """Adjacent threads move adjacent pieces to shared memory. Returns their outer and last loop."""
+    product, piece, line, word = place(sch, name, step, "shared")
+    sch.storage_align(name, 0, 1, WARP, SKEW)
+    sch.reorder(line, piece)
+    pieces = sch.fuse(product, line, piece)
+    turn, warp, thread = sch.split(pieces, [None, tiling.threads // WARP, WARP])
+    sch.unroll(turn)
+    sch.bind(warp, "threadIdx.y")
+    sch.bind(thread, "threadIdx.x")
+    sch.vectorize(word)
+    return turn, thread

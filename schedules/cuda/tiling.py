@@ -8,11 +8,11 @@ from itertools import product, starmap
 from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
 from qcompile.schedules.cuda.matrices import Sizes, tiles
 from qcompile.schedules.cuda.threads import SHARED_BYTES, WARP
+from qcompile.schedules.cuda.wmma import TILE
 from qcompile.targets import Gpu
 
-TILE = 16  # the rows and the columns of one wmma
-# wmma wants addresses that are multiples of 32 bytes; one such step moves a row to other banks.
-_SKEW = 8
+# wmma wants addresses that are multiples of 32 bytes; one such step moves a piece to other banks.
+SKEW = 8
 
 # Round figures, which no measurement has refined yet.
 _FETCH_CYCLES = 600
@@ -44,28 +44,17 @@ class Tiling:
         return self.rows // (TILE * self.warps_down), self.columns // (TILE * self.warps_across)
 
     @property
-    def piece_stride(self) -> int:
-        """Staged operands lie as [piece, row or column, word], so that a tile is contiguous."""
-        return (self.rows + self.columns) * WORDS + _SKEW
-
-    @property
-    def sum_stride(self) -> int:
-        return self.columns + _SKEW
-
-    @property
-    def sum_words(self) -> int:
-        return self.slices * self.rows * self.sum_stride
+    def turns(self) -> int:
+        """The pieces of a step that one warp multiplies."""
+        return self.pieces // self.slices
 
     @property
     def shared_words(self) -> int:
-        """The sums take the operands' place."""
-        return max(self.pieces * self.piece_stride, self.sum_words)
-
-    def grid(self, sizes: Sizes) -> tuple[int, int, int]:
-        return sizes.products, tiles(sizes.rows, self.rows), tiles(sizes.columns, self.columns)
+        staged = self.pieces * ((self.rows + self.columns) * WORDS + 2 * SKEW)
+        return staged + self.slices * self.rows * self.columns
 
     def blocks(self, sizes: Sizes) -> int:
-        return math.prod(self.grid(sizes))
+        return sizes.products * tiles(sizes.rows, self.rows) * tiles(sizes.columns, self.columns)
 
 
 @cache

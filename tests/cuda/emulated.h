@@ -41,6 +41,8 @@ static void qc_load_tile(int &fragment, const int &tile, int side) {
 static void load_left_tile(int &fragment, const int &tile) { qc_load_tile(fragment, tile, 'a'); }
 static void load_right_tile(int &fragment, const int &tile) { qc_load_tile(fragment, tile, 'b'); }
 
+static void clear_tile(int &sums) { memset(&sums, 0, 32); }
+
 __attribute__((noinline)) static void multiply_tiles(int &sums, const int &left, const int &right) {
   if ((&left)[1] != 'a' || (&right)[1] != 'b') abort();
   const int8_t *row = qc_copies[threadIdx.x][left] + threadIdx.x % 16 * 16;
@@ -52,9 +54,9 @@ __attribute__((noinline)) static void multiply_tiles(int &sums, const int &left,
   }
 }
 
-static void store_tile(int &tile, const int &sums, int stride) {
-  if ((uintptr_t)&tile % 32 || stride % 8) abort();
-  memcpy(&tile + threadIdx.x % 16 * stride + threadIdx.x % 32 / 16 * 8, &sums, 32);
+static void store_tile(int &tile, const int &sums) {
+  if ((uintptr_t)&tile % 32) abort();
+  memcpy(&tile + threadIdx.x % 16 * 16 + threadIdx.x % 32 / 16 * 8, &sums, 32);
 }
 
 /* What the stand-in's cuModuleGetFunction finds. */

@@ -1,6 +1,7 @@
 """Cuts a lowered function into CUDA kernels, one for each loop nest at its top.
 
-a loop over blockIdx.x     is a grid, whose threads are those of its loop over threadIdx.x
+a loop over blockIdx.x     is a grid
+one over threadIdx.y or x  is a block's warps, or a warp's threads
 a parallel loop in a grid  is shared out among a block's threads, which then wait for each other
 any other parallel loop    has a thread for each iteration
 anything else              runs on one thread
@@ -20,7 +21,7 @@ from tvm import ir, s_tir, tirx
 from qcompile.codegen.cuda.expressions import TYPES, Expressions, call_name, elements
 from qcompile.codegen.stages import Kernel, Launch
 from qcompile.schedules.cuda.lowering import lower_function
-from qcompile.schedules.cuda.threads import BLOCK_THREADS
+from qcompile.schedules.cuda.threads import BARRIER, BLOCK_THREADS, WARP
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class _Printer:
             self._outermost = outermost
             yield from self.statement(node.body)
         elif isinstance(node, tirx.For):
+            if BARRIER in node.annotations:
+                yield "__syncthreads();"
             yield from self._loop(node, outermost)
         elif isinstance(node, tirx.While):
             yield from self._scope(f"while ({text(node.condition)})", node.body)
@@ -129,8 +132,10 @@ class _Printer:
             axis = loop.thread_binding.thread_tag
             if axis == "blockIdx.x":
                 self.blocks, self.threads, self._in_block = int(loop.extent), BLOCK_THREADS, True
+            elif axis == "threadIdx.y":
+                self.threads, axis = int(loop.extent) * WARP, f"threadIdx.x / {WARP}"
             else:
-                self.threads = int(loop.extent)
+                axis = f"threadIdx.x % {WARP}"
             yield f"const {declared} = {axis};"
             yield from self.statement(loop.body)
         elif loop.kind == tirx.ForKind.VECTORIZED:

@@ -23,6 +23,10 @@ __device__ inline void load_right_tile(int &fragment, const int &tile) {
                : "memory");
 }
 
+__device__ inline void clear_tile(int &sums) {
+  for (int k = 0; k < 8; k++) (&sums)[k] = 0;
+}
+
 /* Adds to eight sums for each thread. */
 __device__ inline void multiply_tiles(int &sums, const int &left, const int &right) {
   int *s = &sums;
@@ -35,13 +39,13 @@ __device__ inline void multiply_tiles(int &sums, const int &left, const int &rig
                : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]));
 }
 
-/* Rows are `stride` words apart, and each starts at a multiple of 32 bytes. */
-__device__ inline void store_tile(int &tile, const int &sums, int stride) {
+/* To 16 rows of 16 words that start at a multiple of 32 bytes. */
+__device__ inline void store_tile(int &tile, const int &sums) {
   const int *s = &sums;
   asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.shared.s32 "
-               "[%0], {%1, %2, %3, %4, %5, %6, %7, %8}, %9;"
+               "[%0], {%1, %2, %3, %4, %5, %6, %7, %8}, 16;"
                :
                : "r"(shared_address(tile)), "r"(s[0]), "r"(s[1]), "r"(s[2]), "r"(s[3]), "r"(s[4]),
-                 "r"(s[5]), "r"(s[6]), "r"(s[7]), "r"(stride)
+                 "r"(s[5]), "r"(s[6]), "r"(s[7])
                : "memory");
 }
