@@ -9,10 +9,16 @@ def lower_function(function: tirx.PrimFunc) -> tuple[list[ir.Var], list[tirx.Stm
 
     Nothing here simplifies a value, so no rounding can change and no chain of names is expanded.
     """
-    passes = [s_tir.transform.ConvertBlocksToOpaque()]
+    transform = s_tir.transform
+    passes = [transform.ConvertBlocksToOpaque()]
     if function.body.block.alloc_buffers:
-        place = s_tir.transform.PlanAndUpdateBufferAllocationLocation()
-        passes = [place, *passes, s_tir.transform.CompactBufferAllocation()]
-    passes.append(s_tir.transform.LowerMatchBuffer())
+        passes = [
+            transform.PlanAndUpdateBufferAllocationLocation(),
+            *passes,
+            transform.UnifyThreadBinding(),
+            transform.CompactBufferAllocation(),
+            transform.LowerMatchBuffer(),
+            transform.InjectSoftwarePipeline(),
+        ]
     root = tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"].body.block
     return list(root.alloc_buffers), tirx.stmt_list(root.body)

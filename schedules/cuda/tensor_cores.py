@@ -1,7 +1,8 @@
 """The template for integer convolutions and matrix products on tensor cores: an implicit GEMM.
 
 each block takes a tile of rows and columns, and for each step of `depth` terms:
-    its threads gather pieces of both matrices into shared memory
+    its threads move the pieces that they fetched from registers to shared memory
+    they start to fetch the next step's
     each warp multiplies its part of the tile, over its slice of the terms
 the sums go through shared memory, from which adjacent threads finish adjacent channels
 """
@@ -13,20 +14,22 @@ from operator import add
 from tvm import ir, relax, s_tir, te
 from tvm.s_tir.schedule import LoopRV
 
+from qcompile.graph import Shape
 from qcompile.ops.registry import compute
 from qcompile.schedules.cuda import dp4a, intrinsics, wmma
-from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
+from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.matrices import Matrices, Weights, matrices_of
 from qcompile.schedules.cuda.threads import BARRIER, WARP, attach_results, place, unroll
 from qcompile.schedules.cuda.tiling import SKEW, Tiling, default_tiling
 from qcompile.schedules.cuda.wmma import TILE
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
-from qcompile.schedules.loops import round_up
+from qcompile.schedules.loops import extent_of, round_up, unravel
 from qcompile.targets import Gpu
 
 # With fewer rows or columns, most of every tile would be padding.
 _FEWEST = TILE // 2
+_PIECE_AXIS = 4  # of a staged operand
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
@@ -60,28 +63,18 @@ def _declare(
     rows, columns = round_up(sizes.rows, tiling.rows), round_up(sizes.columns, tiling.columns)
     terms = round_up(sizes.terms, tiling.depth)
 
-    def operand(lines: int, word: Callable[..., ir.Expr], name: str) -> te.Tensor:
-        """As [product, piece, row or column, word], so that a tile is contiguous."""
-        return compute((sizes.products, terms // PIECE, lines, WORDS), word, name)
+    def codes(product: ir.Expr, row: ir.Expr, word: ir.Expr) -> ir.Expr:
+        return matrices.left(kernel, product, te.min(row, sizes.rows - 1), word, terms)
 
-    def in_tiles(staged: te.Tensor, lines: int, name: str) -> te.Tensor:
-        shape = sizes.products, terms // PIECE, lines // TILE, TILE, WORDS
-        return compute(shape, lambda p, n, tile, i, word: staged(p, n, tile * TILE + i, word), name)
-
-    def gather(product: ir.Expr, piece: ir.Expr, row: ir.Expr, word: ir.Expr) -> ir.Expr:
-        row = te.min(row, sizes.rows - 1)
-        return matrices.left(kernel, product, row, piece * WORDS + word, terms)
-
-    def weight(product: ir.Expr, piece: ir.Expr, column: ir.Expr, word: ir.Expr) -> ir.Expr:
-        own = matrices.weights_of(product)
-        return kernel.read(weights.words)(own, column, piece * WORDS + word)
+    def packed(product: ir.Expr, column: ir.Expr, word: ir.Expr) -> ir.Expr:
+        return kernel.read(weights.words)(matrices.weights_of(product), column, word)
 
     def dot(*index: ir.Expr) -> ir.Expr:
         product, part, down, across, i, j = index
         counts = terms // tiling.depth, tiling.turns, WORDS, 4
         step, turn, word, k = axes = [te.reduce_axis((0, n)) for n in counts]
-        piece = step * tiling.pieces + turn * tiling.slices + part
-        pair = x(product, piece, down, i, word), w(product, piece, across, j, word)
+        piece = turn * tiling.slices + part
+        pair = x(product, step, piece, down, i, word), w(product, step, piece, across, j, word)
         return te.sum(intrinsics.product(*pair, k), axes)
 
     def total(batch: ir.Expr, row: ir.Expr, group: ir.Expr, column: ir.Expr) -> ir.Expr:
@@ -91,14 +84,49 @@ def _declare(
         at = product, te.min(row, sizes.rows - 1), te.min(column, sizes.columns - 1)
         return matrices.total(kernel, weights, at, value, row_sums)
 
-    codes = operand(rows, gather, "codes")
-    x = in_tiles(operand(rows, lambda *i: matrices.signed(codes(*i)), "left"), rows, "left_tiles")
-    w = in_tiles(operand(columns, weight, "right"), columns, "right_tiles")
+    x = _operand("left", (sizes.products, rows, terms), tiling, tiling.rows, codes, matrices.signed)
+    w = _operand("right", (sizes.products, columns, terms), tiling, tiling.columns, packed)
     shape = sizes.products, tiling.slices, rows // TILE, columns // TILE, TILE, TILE
     dots = compute(shape, dot, "dots")
     sums = compute(shape, lambda *i: dots(*i), "sums")
     batches, _, groups, _ = matrices.view
     return compute((batches, rows, groups, columns), total, "totals")
+
+
+def _operand(
+    name: str,
+    shape: Shape,
+    tiling: Tiling,
+    side: int,
+    read: Callable[[ir.Expr, ir.Expr, ir.Expr], ir.Expr],
+    convert: Callable[[ir.Expr], ir.Expr] = lambda word: word,
+) -> te.Tensor:
+    """A matrix on its way through threads' registers and shared memory to a warp's tiles.
+
+    Its lines are rows or columns, of which a block takes `side`. The block's threads cover a patch
+    of pieces and tiles at a time, and each has axes of its own, so that TVM can tell that a thread
+    stages only what it fetched.
+    """
+    products, lines, terms = shape
+    steps, tiles = terms // tiling.depth, side // TILE
+    deep = min(tiling.pieces, tiling.threads // TILE)
+    wide = min(tiles, tiling.threads // TILE // deep)
+    patches = products, lines // side, steps, tiling.pieces // deep, deep, tiles // wide, wide
+
+    def fetch(*index: ir.Expr) -> ir.Expr:
+        product, block, step, along, piece, across, tile, i, word = index
+        line = block * side + (across * wide + tile) * TILE + i
+        return read(product, line, (step * tiling.pieces + along * deep + piece) * WORDS + word)
+
+    def load(*index: ir.Expr) -> ir.Expr:
+        product, step, piece, tile, i, word = index
+        block, *own = unravel(tile, (lines // side, tiles // wide, wide))
+        return staged(product, block, step, piece // deep, piece % deep, *own, i, word)
+
+    fetched = compute((*patches, TILE, WORDS), fetch, f"{name}_fetched")
+    staged = compute((*patches, TILE, WORDS), lambda *i: convert(fetched(*i)), f"{name}_staged")
+    shape = products, steps, tiling.pieces, lines // TILE, TILE, WORDS
+    return compute(shape, load, f"{name}_tiles")
 
 
 def _schedule(matrices: Matrices, tiling: Tiling, results: int, sch: s_tir.Schedule) -> None:
@@ -124,9 +152,12 @@ def _schedule(matrices: Matrices, tiling: Tiling, results: int, sch: s_tir.Sched
     *left_tiles, load_left, _ = place(sch, "left_tiles", turn, wmma.LEFT)
     *right_tiles, load_right, _ = place(sch, "right_tiles", turn, wmma.RIGHT)
     unroll(sch, *tiles, *left_tiles, *right_tiles)
-    fetch, thread = _stage(sch, "left", step, tiling)
-    _stage(sch, "right", step, tiling)
-    (sch.vectorize if matrices.has_whole_pieces else sch.unroll)(place(sch, "codes", thread)[-1])
+    staging = _share_out(sch, place(sch, "left_staged", step, "shared"), tiling)
+    _share_out(sch, place(sch, "right_staged", step, "shared"), tiling)
+    _share_out(sch, place(sch, "left_fetched", step), tiling, whole=matrices.has_whole_pieces)
+    _share_out(sch, place(sch, "right_fetched", step), tiling)
+    for name in "left_staged", "right_staged":
+        sch.storage_align(name, 0, _PIECE_AXIS, WARP, SKEW)
     attach_results(sch, results, result)
 
     start = sch.decompose_reduction("dots", step)
@@ -136,19 +167,23 @@ def _schedule(matrices: Matrices, tiling: Tiling, results: int, sch: s_tir.Sched
     sch.tensorize(i, wmma.multiply())
     sch.tensorize(store, wmma.move("store_tile"))
     sch.unroll(turn)
-    for loop in fetch, turn, result:
+    for loop in staging, turn, result:
         sch.annotate(loop, BARRIER, 1)
+    if extent_of(sch, step) > 1:
+        # Fetch and stage the left, fetch and stage the right, multiply: fetches run a step ahead.
+        sch.annotate(step, "software_pipeline_stage", [0, 1, 0, 1, 1])
+        sch.annotate(step, "software_pipeline_order", [2, 0, 3, 1, 4])
 
 
-def _stage(sch: s_tir.Schedule, name: str, step: LoopRV, tiling: Tiling) -> tuple[LoopRV, LoopRV]:
-    """Adjacent threads move adjacent pieces to shared memory. Returns their outer and last loop."""
-    product, piece, line, word = place(sch, name, step, "shared")
-    sch.storage_align(name, 0, 1, WARP, SKEW)
-    sch.reorder(line, piece)
-    pieces = sch.fuse(product, line, piece)
-    turn, warp, thread = sch.split(pieces, [None, tiling.threads // WARP, WARP])
-    sch.unroll(turn)
+def _share_out(
+    sch: s_tir.Schedule, loops: list[LoopRV], tiling: Tiling, *, whole: bool = True
+) -> LoopRV:
+    """Gives adjacent threads adjacent pieces of a line, and returns the outermost loop."""
+    *outer, piece, across, tile, i, word = loops
+    sch.reorder(across, tile, i, piece)
+    warp, thread = sch.split(sch.fuse(tile, i, piece), [tiling.threads // WARP, WARP])
     sch.bind(warp, "threadIdx.y")
     sch.bind(thread, "threadIdx.x")
-    sch.vectorize(word)
-    return turn, thread
+    unroll(sch, *outer, across)
+    (sch.vectorize if whole else sch.unroll)(word)
+    return outer[0]

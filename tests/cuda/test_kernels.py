@@ -46,7 +46,7 @@ def test_each_kind_of_layer_has_its_template(check):
 
 
 @pytest.mark.parametrize("seed", ROUNDS)
-def test_any_knobs_give_the_same_bits(seed, check, monkeypatch):
+def test_any_knobs_give_the_same_bits(seed, check, gpu, monkeypatch):
     rng = np.random.default_rng(seed)
     for module, rule, choices in [
         (tensor_cores, "default_tiling", all_tilings()),
@@ -64,6 +64,7 @@ def test_any_knobs_give_the_same_bits(seed, check, monkeypatch):
     layers += [with_zero_points(*sizes) for sizes in [(140, 530, 20), (30, 144, 131), (3, 99, 9)]]
     layers += [convolution(rng, (1, 6, 11), n, n, groups=n, strides=(1, 2)) for n in (6, 8)]
     check(layers)
+    assert not any(b".local" in image.ptx for image in gpu.images)
 
 
 def test_elementwise_ops_on_special_values(check):
