@@ -1,6 +1,9 @@
 """From a scheduled function to the loop nests that are launched one after another."""
 
+import math
+
 import tvm
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 
@@ -21,4 +24,25 @@ def lower_function(function: tirx.PrimFunc) -> tuple[list[ir.Var], list[tirx.Stm
             transform.InjectSoftwarePipeline(),
         ]
     root = tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"].body.block
-    return list(root.alloc_buffers), tirx.stmt_list(root.body)
+    buffers = list(root.alloc_buffers)
+    return buffers, [_move_arrays(nest, buffers) for nest in tirx.stmt_list(root.body)]
+
+
+def _move_arrays(nest: tirx.Stmt, buffers: list[ir.Var]) -> tirx.Stmt:
+    """Adds to `buffers` the arrays of a nest that runs on one thread.
+
+    The driver would reserve a local array for every thread that the GPU can hold, and refuses
+    one of more than 512 KB.
+    """
+    kinds: set[int] = set()
+    tvm_ffi.structural_walk(nest, [(tirx.For, lambda loop: kinds.add(loop.kind))])
+    if kinds & {tirx.ForKind.PARALLEL, tirx.ForKind.THREAD_BINDING}:
+        return nest
+
+    def move(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        if math.prod(map(int, allocation.buffer.shape)) <= 1:
+            return allocation
+        buffers.append(allocation.buffer)
+        return tirx.Evaluate(0)
+
+    return tvm_ffi.structural_map(nest, [(tirx.AllocBuffer, move)])

@@ -59,11 +59,12 @@ def test_fake_quants_whose_ranges_are_inputs(compare, tmp_path):
     compare(graph.save(tmp_path), lambda _: graph.feeds)
 
 
-def test_detection(compare, tmp_path):
+def test_detection(compare, gpu, tmp_path):
     (tmp_path / "m.tflite").write_bytes(detector(**DETECTORS["regular, uint8"]))
     rng = np.random.default_rng(0)
     report = compare(tmp_path / "m.tflite", lambda model: random_scene(rng, model, 0.05))
     assert any("ranks" in layer.reason for layer in report.scalar_layers)
+    assert not any(b".local" in image.ptx for image in gpu.images)
 
 
 def test_top_k(compare, tmp_path):
