@@ -121,7 +121,7 @@ static int queue_call(qc_session *session, int index) {
 static int record_graph(qc_session *session, int variant) {
   const qc_driver *cuda = &session->weights->cuda;
   qc_handle graph = NULL;
-  /* In this mode, other threads may go on using the GPU. */
+  /* In this mode other threads may go on using the GPU, short of synchronizing all of it. */
   QC_TRY(cuda->cuStreamBeginCapture(session->stream, QC_CUDA_CAPTURE_THREAD_LOCAL));
   int result = queue_call(session, variant);
   int ended = cuda->cuStreamEndCapture(session->stream, &graph);
@@ -275,7 +275,7 @@ const char *qc_level_name(const qc_session *session) {
   return session ? qc_model.levels->name : NULL;
 }
 
-/* If the driver fails here, the next call says so. */
+/* A failure here is reported only if it lasts until the next call. */
 void qc_clear_state(qc_session *session) {
   if (!session || enter(session->weights)) return;
   pthread_mutex_lock(&session->turn);
