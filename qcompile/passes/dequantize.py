@@ -78,8 +78,8 @@ def _dequantize(module: tvm.IRModule) -> relax.Function:
     results = [walk.output(*pair) for pair in zip_longest(results_of(source), signature.outputs)]
     plain = replace(
         signature,
-        inputs=tuple(Port(port.name) for port in signature.inputs),
-        outputs=tuple(Port(port.name) for port in signature.outputs),
+        inputs=tuple(Port(port.name, alias=port.alias) for port in signature.inputs),
+        outputs=tuple(Port(port.name, alias=port.alias) for port in signature.outputs),
     )
     return walk.graph.function(results, source.attrs).with_attr(
         SIGNATURE, json.dumps(asdict(plain))

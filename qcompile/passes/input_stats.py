@@ -25,7 +25,9 @@ def input_stats_of(
         for port in signature.inputs
         if port.scale
     }
-    for name, given in declared.items():
+    aliases = {port.alias: port.name for port in signature.inputs}
+    for spelled, given in declared.items():
+        name = aliases.get(spelled, spelled)
         if name not in found:
             known = f"; it has {', '.join(map(repr, found))}" if found else ""
             raise CompileError(f"--input-stats: the model has no quantized input {name!r}{known}")

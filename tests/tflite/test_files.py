@@ -122,6 +122,14 @@ def test_signature_names_are_aliases(tmp_path):
         model.run({"x": x, "x_alias": x})
 
 
+def test_aliases_outlast_dequantizing_and_name_input_stats(tmp_path):
+    content, stats = serialized(two_layers().root), {"x_alias": (3, 2)}
+    model, report = compiled(content, tmp_path, dequantize=True, input_stats=stats)
+    assert [vars(each) for each in report.input_stats] == [{"name": "x", "mean": 3, "std": 2}]
+    x = np.float32(FEEDS["x"]) / 2
+    assert_close(model.run({"x_alias": x})["y_alias"], model(x))
+
+
 def test_cuts():
     content = serialized(two_layers().root)
     hidden = interpret(content, FEEDS, outputs=["hidden"])
