@@ -157,6 +157,16 @@ def test_single_eight_bit_ops_of_another_project(name, expected, tmp_path):
     assert_same_bits(model(), np.float32(expected))
 
 
+def test_an_eight_bit_convolution_of_another_project(tmp_path):
+    from_tensorflow = [
+        [8.382006, 5.8710966, 8.455856, 6.3880486, 7.0896263, 4.8002677, 7.495803, 5.7603216],
+        [7.495803, 4.578717, 9.120509, 7.4588776, 7.3111773, 5.058744, 6.8311505, 4.9848933],
+        [9.41591, 6.941926, 8.640482, 6.5357494, 8.529707, 6.6834497, 7.791204, 5.46492],
+    ]
+    model, _ = compiled(corpus_file("models/single_op/utensor_conv.pb"), tmp_path)
+    assert_same_bits(model(), np.float32(from_tensorflow).reshape(3, 2, 2, 2))
+
+
 def test_the_eight_bit_digit_classifier(tmp_path):
     digits = np.load(corpus_file("inputs/mnist_test_2000.npz"))
     path = corpus_file("models/utensor_mnist_mlp_eightbit.pb")

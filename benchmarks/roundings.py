@@ -1,0 +1,31 @@
+"""Times TFLite models under `--rounding tflite` against the default rounding, as `levels` does.
+
+python -m benchmarks.roundings mobilenet_v2_224_int8.tflite
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import qcompile
+from benchmarks.levels import compare
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--target", default="host")
+    arguments = parser.parse_args()
+
+    print("| Model | fp32, ms | tflite, ms | Ratio |\n" + "|---" * 4 + "|")
+    for model in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            libraries = [Path(folder, f"{rounding}.so") for rounding in ("fp32", "tflite")]
+            for library in libraries:
+                qcompile.compile(model, library, target=arguments.target, rounding=library.stem)
+            cells = (f"{cell:.3g}" for cell in compare(libraries, threads=1))
+            print(f"| {model.stem} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
