@@ -32,6 +32,14 @@ def check_run_time_type(dtype: str) -> None:
         raise CompileError(f"{dtype} tensors are not supported, only float32, integers and bool")
 
 
+def check_port_type(side: str, name: str, dtype: str) -> None:
+    """`side` is "input" or "output"."""
+    try:
+        check_run_time_type(dtype)
+    except CompileError as error:
+        raise CompileError(f"{side} {name!r}: {error}") from None
+
+
 class Tensor:
     """A variable of `builder`, or a constant.
 

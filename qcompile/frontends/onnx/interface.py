@@ -10,7 +10,7 @@ from qcompile.errors import CompileError
 from qcompile.frontends.onnx.conversion import Conversion, values_read_by
 from qcompile.frontends.onnx.source import SourceGraph, dtype_name, reads_of
 from qcompile.frontends.options import DeclaredShape, ModelOptions, check_names, static_shapes
-from qcompile.frontends.tensor import Tensor, check_run_time_type
+from qcompile.frontends.tensor import Tensor, check_port_type
 from qcompile.graph import GraphBuilder, Shape
 
 Types = dict[str, tuple[Shape, str]]
@@ -82,10 +82,7 @@ def _declared_types(graph: SourceGraph, names: Sequence[str], shapes: Mapping[st
 def _check_port(side: str, name: str, dtype: str | None) -> str:
     if dtype is None:
         raise CompileError(f"{side} {name!r} is not a tensor")
-    try:
-        check_run_time_type(dtype)
-    except CompileError as error:
-        raise CompileError(f"{side} {name!r}: {error}") from None
+    check_port_type(side, name, dtype)
     return dtype
 
 

@@ -8,7 +8,7 @@ import tvm
 
 from qcompile.errors import CompileError
 from qcompile.frontends.options import DeclaredShape, ModelOptions, check_names, static_shapes
-from qcompile.frontends.tensor import OTHER_FLOATS, Tensor, check_run_time_type
+from qcompile.frontends.tensor import OTHER_FLOATS, Tensor, check_port_type
 from qcompile.frontends.tensorflow.conversion import Conversion
 from qcompile.frontends.tensorflow.source import (
     HOW_TO_FREEZE,
@@ -50,7 +50,7 @@ def convert(graph: SourceGraph, options: ModelOptions, shapes: Mapping[str, Shap
     outputs = options.outputs or [name for node in wanted for name in _outputs(conversion, node)]
     results = {name: conversion.tensor(canonical(name)) for name in outputs}
     for name, tensor in results.items():
-        _check_port("output", name, tensor.dtype)
+        check_port_type("output", name, tensor.dtype)
     ports = {names[name]: tensor for name, tensor in inputs.items()} | results
     return builder.module(
         {name: tensor.expr for name, tensor in results.items()},
@@ -86,7 +86,7 @@ def _parameters(
         if dtype == "resource":
             raise CompileError(f"the graph is not frozen: {name!r} is a variable; {HOW_TO_FREEZE}")
         if dtype not in OTHER_FLOATS:
-            _check_port("input", name, dtype)
+            check_port_type("input", name, dtype)
     shapes = static_shapes({name: shape for name, (shape, _) in types.items()}, given)
     return {
         name: Tensor(builder, builder.input(names[name], shapes[name], dtype))
@@ -109,10 +109,3 @@ def _type_of_cut(
     attributes = {} if index else attributes_of(graph.nodes[node])
     keys = "DstT", "out_type", "Toutput", "dtype", "T"
     return None, next((attributes[key] for key in keys if key in attributes), "float32")
-
-
-def _check_port(side: str, name: str, dtype: str) -> None:
-    try:
-        check_run_time_type(dtype)
-    except CompileError as error:
-        raise CompileError(f"{side} {name!r}: {error}") from None

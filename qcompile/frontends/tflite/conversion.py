@@ -7,7 +7,7 @@ import tvm
 
 from qcompile.errors import CompileError
 from qcompile.frontends.options import DeclaredShape, ModelOptions, check_names, static_shapes
-from qcompile.frontends.tensor import Tensor, check_run_time_type
+from qcompile.frontends.tensor import Tensor, check_port_type
 from qcompile.frontends.tflite.converters import CONVERTERS
 from qcompile.frontends.tflite.node import Node
 from qcompile.frontends.tflite.reference import REFERENCE_CONVERTERS
@@ -112,10 +112,7 @@ def _input_shapes(
 
 
 def _check_port(side: str, tensor: Declaration) -> Declaration:
-    try:
-        check_run_time_type(tensor.dtype)
-    except CompileError as error:
-        raise CompileError(f"{side} {tensor.name!r}: {error}") from None
+    check_port_type(side, tensor.name, tensor.dtype)
     return tensor
 
 
