@@ -11,7 +11,7 @@ from tvm import ir, relax, te
 
 from qcompile.graph import Shape, bindings_of, op_name, operands_of, results_of, shape_of, value_of
 from qcompile.ops import DEFINITIONS
-from qcompile.ops.registry import compute, read_broadcast
+from qcompile.ops.registry import compute, read_broadcast, split_operands
 from qcompile.ops.rounding import let
 from qcompile.schedules.kernel import Kernel, Program
 
@@ -20,13 +20,6 @@ Index = Sequence[ir.Expr]
 
 def is_elementwise(call: relax.Expr) -> bool:
     return op_name(call) in DEFINITIONS and DEFINITIONS[op_name(call)].element is not None
-
-
-def _split_operands(call: relax.Call) -> tuple[list[relax.Var], list[relax.Var]]:
-    """An elementwise op's operands: those that it broadcasts, and those that it reads whole."""
-    operands = operands_of(call)
-    mapped = len(operands) - DEFINITIONS[op_name(call)].whole
-    return operands[:mapped], operands[mapped:]
 
 
 @dataclass(frozen=True)
@@ -73,7 +66,7 @@ class Group:
     def mapped_params(self) -> list[relax.Var]:
         """The parameters that elementwise steps broadcast, as opposed to index."""
         calls = filter(is_elementwise, self.steps.values())
-        return [t for call in calls for t in _split_operands(call)[0] if t not in self.steps]
+        return [t for call in calls for t in split_operands(call)[0] if t not in self.steps]
 
     def known_value(self, param: relax.Var) -> np.ndarray | None:
         """A parameter's data, if it is a constant."""
@@ -143,7 +136,7 @@ class Group:
             if var not in self.steps:
                 return read(var)
             call = self.steps[var]
-            definition, (mapped, whole) = DEFINITIONS[op_name(call)], _split_operands(call)
+            definition, (mapped, whole) = DEFINITIONS[op_name(call)], split_operands(call)
             assert definition.element is not None
             return definition.element(
                 *(value(operand, named) for operand in mapped),

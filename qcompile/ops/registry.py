@@ -10,7 +10,7 @@ from tvm import ir, relax, te
 from tvm.relax.transform.legalize_ops.common import register_legalize
 
 from qcompile.errors import CompileError
-from qcompile.graph import Shape, attributes_of, dtype_of, operands_of, shape_of
+from qcompile.graph import Shape, attributes_of, dtype_of, op_name, operands_of, shape_of
 
 CUTS = "cuts"
 
@@ -74,6 +74,13 @@ def register_op(
 
 def call_op(name: str, *operands: relax.Expr, **attributes: object) -> relax.Call:
     return relax.Call(ir.Op.get(name), operands, ir.DictAttrs(attributes) if attributes else None)
+
+
+def split_operands(call: relax.Call) -> tuple[list[relax.Expr], list[relax.Expr]]:
+    """An elementwise op's operands: those that it broadcasts, and those that it reads whole."""
+    operands = operands_of(call)
+    mapped = len(operands) - DEFINITIONS[op_name(call)].whole
+    return operands[:mapped], operands[mapped:]
 
 
 def elementwise(element: Element, whole: int = 0) -> Definition:

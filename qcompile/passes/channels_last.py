@@ -19,6 +19,7 @@ from tvm import relax
 from qcompile import ops
 from qcompile.graph import attributes_of, op_name, operands_of, shape_of, with_operands
 from qcompile.ops.movement import RESHAPE, slices_of
+from qcompile.ops.registry import split_operands
 from qcompile.passes import axes
 from qcompile.passes.axes import PERMUTE, Order, inverse, permuted
 from qcompile.passes.rewrite import Rewriter, calls_of, function_pass, rebuilt, rewrite, size_of
@@ -51,7 +52,7 @@ def _laid_out_operands(call: relax.Call) -> list[relax.Expr]:
     name, operands = op_name(call), operands_of(call)
     definition = ops.DEFINITIONS[name]
     if definition.element or name == axes.CONCAT:
-        return operands[: len(operands) - definition.whole]
+        return split_operands(call)[0]
     return operands[:1] if name in _ALONG_AXES else []
 
 

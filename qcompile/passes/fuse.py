@@ -27,6 +27,7 @@ from qcompile.graph import (
 )
 from qcompile.ops.movement import RESHAPE
 from qcompile.ops.quantization import CODES
+from qcompile.ops.registry import split_operands
 from qcompile.schedules.group import is_elementwise
 from qcompile.schedules.rows import reduces_rows
 
@@ -121,8 +122,7 @@ class _Grouping:
         if not homes:
             return None
         latest = max(homes, key=lambda group: group.position)
-        operands = operands_of(call)
-        tables = operands[len(operands) - ops.DEFINITIONS[op_name(call)].whole :]
+        _, tables = split_operands(call)
         return latest if latest.admits(call) and latest.steps.keys().isdisjoint(tables) else None
 
     def in_order(self) -> list[_Group]:
