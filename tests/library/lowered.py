@@ -1,14 +1,13 @@
 """Small lowered modules, built by hand, so that the back end is tested without the rest."""
 
-from unittest import mock
-
 import numpy as np
 import tvm
 from tvm import ir, relax, s_tir, te
 
-from qcompile.codegen import toolchain, write_library
+from qcompile.codegen import write_library
 from qcompile.graph import GraphBuilder, constant, dtype_of, shape_of
 from qcompile.targets import find_target
+from tests.many_cores import linking_for_many_cores
 
 
 def in_parallel(schedule):
@@ -63,18 +62,7 @@ def write(path, *modules, target="host", **options):
 
 def write_for_many_cores(path, *modules, **options):
     """A library that sees 64 cores, so that a small machine can test a large pool."""
-    link = toolchain.link
-
-    def link_with_mask(triple, files, exports, folder):
-        (folder / "mask.c").write_text("""
-#include <string.h>
-int sched_getaffinity(int process, size_t size, void *mask) {
-  return memset(mask, 0, size), memset(mask, 255, 8), 0;
-}
-""")
-        return link(triple, [*files, "mask.c"], exports, folder)
-
-    with mock.patch.object(toolchain, "link", link_with_mask):
+    with linking_for_many_cores():
         return write(path, *modules, **options)
 
 
