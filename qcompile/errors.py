@@ -3,3 +3,7 @@
 
 class CompileError(Exception):
     """A model or an option that cannot be compiled. The message names the cause."""
+
+
+class InputError(Exception):
+    """Samples or labels that cannot be read or do not fit the model. The message names the file."""

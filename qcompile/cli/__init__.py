@@ -8,7 +8,7 @@ from typing import NoReturn
 from qcompile.cli import bench, compile, run, targets
 from qcompile.cli.common import CommandError
 from qcompile.devices import DeviceError
-from qcompile.errors import CompileError
+from qcompile.errors import CompileError, InputError
 from qcompile.runtime import LoadError
 
 COMMANDS = {"compile": compile, "run": run, "bench": bench, "targets": targets}
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         COMMANDS[options.command].execute(options)
-    except (CommandError, CompileError, DeviceError, LoadError) as error:
+    except (CommandError, CompileError, DeviceError, InputError, LoadError) as error:
         print(f"qcompile: {_one_line(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

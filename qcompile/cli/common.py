@@ -3,9 +3,11 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 
 from qcompile.runtime import MOST_THREADS
+from qcompile.tools.pictures import RESIZINGS, Preprocessing
 
 
 class CommandError(Exception):
@@ -35,6 +37,35 @@ def add_threads(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--threads", type=_thread_count, metavar="N", help=meaning)
 
 
+def add_preprocessing(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "pictures",
+        "A pixel of 0 to 255 becomes (pixel * SCALE - MEAN) / STD.\n"
+        "With none of the three, an integer input takes the pixels as its codes.",
+    )
+    group.add_argument("--scale", type=_number, help="a number or a fraction (default: 1/255)")
+    group.add_argument("--mean", type=_numbers, help="one number, or R,G,B (default: 0)")
+    group.add_argument("--std", type=_numbers, help="one number, or R,G,B (default: 1)")
+    group.add_argument(
+        "--resize",
+        choices=RESIZINGS,
+        default="crop",
+        help="how a picture gets the input's proportions (default: crop)",
+    )
+    group.add_argument(
+        "--crop-fraction",
+        type=_number,
+        default=1.0,
+        metavar="F",
+        help="the share of the shorter side to keep, such as 224/256 (default: 1)",
+    )
+    group.add_argument("--bgr", action="store_true", help="blue first, also in --mean and --std")
+
+
+def preprocessing_of(options: argparse.Namespace) -> Preprocessing:
+    return Preprocessing(**{f.name: getattr(options, f.name) for f in fields(Preprocessing)})
+
+
 @contextmanager
 def blaming(culprit: Path) -> Iterator[None]:
     """`culprit` is the file to name if a model refuses its inputs."""
@@ -48,3 +79,15 @@ def _thread_count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MOST_THREADS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {MOST_THREADS}")
     return int(text)
+
+
+def _number(text: str) -> float:
+    try:
+        above, slash, below = text.partition("/")
+        return float(above) / float(below if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    return tuple(map(_number, text.strip("[]()").split(",")))

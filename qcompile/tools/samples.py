@@ -1,0 +1,252 @@
+"""A user's pictures and arrays as the inputs of a model's calls.
+
+for sample in Samples("photos/", [model.inputs], Preprocessing(mean=0.5, std=0.5)):
+    outputs = model.run(sample.inputs)
+"""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qcompile.errors import InputError
+from qcompile.runtime import Port
+from qcompile.tools import arrays, pictures
+from qcompile.tools.arrays import StoredArray
+from qcompile.tools.pictures import Preprocessing
+
+__all__ = ["Data", "Preprocessing", "Sample", "Samples"]
+
+# A file or a folder, or several.
+Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The inputs of one call, of the ports' own shapes and types.
+
+    `names` has the origin of each row of the batch. It is shorter than the batch if the files ran
+    out, and the last of them was repeated.
+    """
+
+    names: tuple[str, ...]
+    inputs: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    ports: tuple[Port, ...]
+    stored: Sequence[StoredArray]  # for each port; none in a picture
+    calls: int  # or 0 if it is one row, which shares a call with other files
+
+
+class Samples:
+    """The calls that `data` holds. Headers are checked now, and the rest is read as it is needed.
+
+    `variants` has the input ports of each variant; a file goes to the one that it fits.
+    Raises `InputError`, also while iterating.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        variants: Sequence[Sequence[Port]],
+        preprocessing: Preprocessing | None = None,
+    ) -> None:
+        self._how = preprocessing or Preprocessing()
+        self._groups: list[list[_File]] = []
+        given = [data] if isinstance(data, str | os.PathLike) else data
+        for path in (path for each in given for path in _files(Path(each))):
+            with _naming(path):
+                file = _examined(path, variants)
+            if self._groups and _has_room(self._groups[-1], file):
+                self._groups[-1].append(file)
+            else:
+                self._groups.append([file])
+        if not self._groups:
+            raise InputError("no files or folders of samples were given")
+
+    def __len__(self) -> int:
+        return sum(group[0].calls or 1 for group in self._groups)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for group in self._groups:
+            first, batch = group[0], _batch(group[0].ports)
+            if not first.calls:
+                rows = [row for file in group for row in self._read(file)]
+                rows += rows[-1:] * (batch - len(rows))
+                inputs = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+                yield Sample(tuple(str(file.path) for file in group), inputs)
+                continue
+            for call, inputs in enumerate(self._read(first)):
+                names = [f"{first.path}[{call * batch + row}]" for row in range(batch)]
+                yield Sample((str(first.path),) if first.calls == batch == 1 else (*names,), inputs)
+
+    def _read(self, file: _File) -> Iterator[dict[str, np.ndarray]]:
+        with _naming(file.path):
+            if not file.stored:
+                (port,) = file.ports
+                pixels = pictures.read_pixels(file.path, port, self._how)
+                yield {port.name: _from_pixels(pixels, port, self._how)}
+            for pieces in zip(*(array.pieces(file.calls or 1) for array in file.stored)):
+                yield {
+                    port.name: _from_array(
+                        piece.reshape(port.shape if file.calls else (1, *port.shape[1:])),
+                        port,
+                        self._how,
+                    )
+                    for port, piece in zip(file.ports, pieces)
+                }
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _files(path: Path) -> list[Path]:
+    with _naming(path):
+        if not path.is_dir():
+            return [path]
+        if found := list(_below(path, set())):
+            return found
+    raise InputError(f"{path}: no pictures, .npy or .npz files in this folder or below it")
+
+
+def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from () if path.resolve() in seen else _below(path, seen)
+        elif path.suffix.lower() in pictures.SUFFIXES + arrays.SUFFIXES:
+            yield path
+
+
+def _examined(path: Path, variants: Sequence[Sequence[Port]]) -> _File:
+    ports = tuple(variants[0])
+    if not path.stat().st_size:
+        raise ValueError("the file is empty")
+    found = arrays.stored_arrays(path)
+    if found is None:
+        pictures.check_picture(path)
+        _expect_one_input(ports)
+        pictures.channel_axis(ports[0])
+        return _File(path, ports, (), 0)
+
+    stored = _for_ports(found, ports)
+    fits = []
+    for variant in variants:
+        with suppress(ValueError):  # the arrays must agree
+            (calls,) = {_calls(array.shape, port.shape) for array, port in zip(stored, variant)}
+            if calls is not None:
+                fits.append(_File(path, tuple(variant), stored, calls))
+    if not fits:
+        raise ValueError(_misfit(stored, variants))
+    return min(fits, key=lambda file: file.calls or math.inf)
+
+
+def _expect_one_input(ports: Sequence[Port]) -> None:
+    if len(ports) != 1:
+        names = [port.name for port in ports]
+        raise ValueError(f"the model has the inputs {names}; give a .npz file with those names")
+
+
+def _for_ports(found: Mapping[str, StoredArray], ports: Sequence[Port]) -> list[StoredArray]:
+    """Other arrays, such as a data set's labels, are left aside."""
+    keys = [port.alias if port.alias in found else port.name for port in ports]
+    if all(key in found for key in keys):
+        stored = [found[str(key)] for key in keys]
+    elif len(found) == 1:
+        _expect_one_input(ports)
+        stored = [*found.values()]
+    else:
+        raise ValueError(f"got the arrays {[*found]}; expected {[port.name for port in ports]}")
+    for array, port in zip(stored, ports):
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"got {port.name!r} of dtype {array.dtype}; expected {port.dtype}")
+    return stored
+
+
+def _calls(given: Sequence[int], wanted: Sequence[int]) -> int | None:
+    """How many calls an array is for: 0 if it is a row of a batch, and None if it does not fit."""
+
+    def same(a: Sequence[int], b: Sequence[int]) -> bool:
+        return [n for n in a if n != 1] == [n for n in b if n != 1]
+
+    if same(given, wanted):
+        return 1
+    if given and given[0] > 0 and same(given[1:], wanted):
+        return given[0]
+    if len(wanted) > 1 and same(given, wanted[1:]):
+        return 0
+    if len(wanted) > 1 and given and given[0] > 0 and same(given[1:], wanted[1:]):
+        return given[0] // wanted[0] if wanted[0] and given[0] % wanted[0] == 0 else None
+    return None
+
+
+def _misfit(stored: Sequence[StoredArray], variants: Sequence[Sequence[Port]]) -> str:
+    pairs = list(zip(stored, variants[0]))
+    got = ", ".join(f"{port.name!r} of shape {list(array.shape)}" for array, port in pairs)
+    shapes = " or ".join(", ".join(str(list(port.shape)) for port in ports) for ports in variants)
+    transposed = any(
+        len(port.shape) == 4
+        and array.shape[-3:] != port.shape[1:]
+        and sorted(array.shape[-3:]) == sorted(port.shape[1:])
+        for array, port in pairs
+    )
+    hint = "; the axes are in another order, so transpose the array" if transposed else ""
+    return f"got {got}; expected {shapes}{hint}"
+
+
+def _batch(ports: Sequence[Port]) -> int:
+    return max(1, ports[0].shape[0]) if ports and len(ports[0].shape) > 1 else 1
+
+
+def _has_room(group: Sequence[_File], file: _File) -> bool:
+    rows = not file.calls and not group[0].calls
+    return rows and file.ports == group[0].ports and len(group) < _batch(file.ports)
+
+
+def _from_pixels(pixels: np.ndarray, port: Port, how: Preprocessing) -> np.ndarray:
+    if how.normalizes or port.dtype.kind == "f":
+        return _stored(how.normalized(pixels, port), port)
+    if port.dtype.itemsize > 1 and port.scale is not None:
+        raise ValueError(f"{port.name!r} has {port.dtype} codes; give --scale, --mean or --std")
+    return _stored(pixels.astype(np.int16) - (128 if port.dtype == np.int8 else 0), port)
+
+
+def _from_array(array: np.ndarray, port: Port, how: Preprocessing) -> np.ndarray:
+    if array.dtype == np.uint8 and how.normalizes:
+        return _from_pixels(array, port, how)
+    got = f"got {port.name!r} of dtype {array.dtype}"
+    if how.normalizes and len(port.shape) == 4:
+        raise ValueError(f"{got}, but --scale, --mean and --std are for pictures and uint8 pixels")
+    if array.dtype == np.uint8 and (port.dtype.kind == "f" or port.dtype == np.int8):
+        raise ValueError(f"{got}; expected {port.dtype}. For pixels, give --scale, --mean or --std")
+    return _stored(array, port)
+
+
+def _stored(values: np.ndarray, port: Port) -> np.ndarray:
+    """In the port's type. Floats are real values, and integers are codes."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        if port.dtype.kind in "iu" and values.dtype.kind == "f" and port.scale is not None:
+            limits = np.iinfo(port.dtype)
+            steps = np.rint(values.astype(np.float32) / np.float32(port.scale))
+            values = np.clip(steps + (port.zero_point or 0), limits.min, limits.max)
+        result = values.astype(port.dtype, order="C")
+    if port.dtype.kind != "f" and not np.array_equal(result, values):
+        example = values[result != values][0]
+        raise ValueError(f"{port.name!r} takes {port.dtype}, which cannot hold the value {example}")
+    return result
