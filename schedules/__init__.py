@@ -1,13 +1,14 @@
 """Schedules: the rules that turn a fused group of ops into kernels for a target."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tvm import relax
 
 from qcompile.schedules import contraction, cuda, depthwise, generic, rows, winograd
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Lowered, Program
+from qcompile.schedules.knobs import Choice, UnfitError
 from qcompile.schedules.scalar_paths import scalar_reason
 from qcompile.targets import Gpu, Target
 
@@ -16,12 +17,17 @@ from qcompile.targets import Gpu, Target
 class Rules:
     """The first template that does not decline takes a group; the generic rule takes the rest."""
 
-    templates: Sequence[Callable[[Group, Program], Lowered | Declined]]
+    templates: Mapping[str, Callable[[Group, Program], Lowered | Declined]]
     generic: Callable[[Group, Program], Sequence[relax.Expr]]
     slow_reason: Callable[[Group, Target], str]  # for the report; empty on a fast path
 
 
-TEMPLATES = depthwise.lower, winograd.lower, contraction.lower, rows.lower
+TEMPLATES = {
+    "depthwise": depthwise.lower,
+    "winograd": winograd.lower,
+    "contraction": contraction.lower,
+    "rows": rows.lower,
+}
 
 RULES = {
     Target: Rules(TEMPLATES, generic.lower, scalar_reason),
@@ -31,8 +37,17 @@ RULES = {
 
 def lower_group(group: Group, program: Program) -> Lowered:
     rules = RULES[type(program.target)]
-    for template in rules.templates:
+    for template in rules.templates.values():
         lowered = template(group, program)
         if isinstance(lowered, Lowered):
             return lowered
     return Lowered(rules.generic(group, program), "generic")
+
+
+def lower_as(choice: Choice, group: Group, program: Program) -> Lowered:
+    """Raises `UnfitError` unless the chosen template takes the group, with those knobs."""
+    template = RULES[type(program.target)].templates.get(choice.template)
+    lowered = template(group, replace(program, knobs=choice.knobs)) if template else None
+    if not isinstance(lowered, Lowered):
+        raise UnfitError
+    return lowered

@@ -26,7 +26,7 @@ from qcompile.schedules.loops import round_up
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import Channels, Packed, pack, zero_beyond
 from qcompile.schedules.problem import Geometry, problem_of
-from qcompile.schedules.tiling import Tiling, default_tiling
+from qcompile.schedules.tiling import Tiling, tilings
 from qcompile.schedules.window_sums import window_sums
 from qcompile.targets import Target
 
@@ -74,7 +74,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         return Declined("its sums have no terms")
     operands = Operands(problem, dots_for(program.target, problem.x_type)[0])
     runs = Runs(problem.geometry, operands.dot.depth)
-    tiling = default_tiling(
+    space = tilings(
         problem.geometry,
         operands.dot,
         math.prod(runs.steps),
@@ -82,6 +82,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         program.target,
         program.threads,
     )
+    tiling = program.choose(space)
     channels = Channels(problem.geometry.outputs, tiling.block, tiling.vectors * operands.dot.lanes)
     packed = _pack(group, program, operands, channels, runs)
     kernel = group.kernel(program, "contraction")
@@ -206,4 +207,4 @@ def _schedule(
     if tiling.threaded:
         sch.parallel(band if tiling.banded else sch.fuse(band, outer, inner))
     epilogue.unroll_tile(sch, sch.get_loops(sums)[-3:], dot.lanes)
-    register_tile.schedule(sch, dot, len(steps))
+    register_tile.schedule(sch, dot, len(steps), tiling.unroll)

@@ -17,6 +17,7 @@ from qcompile.schedules.dot import Dot, lanewise_intrinsic
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import dots_for
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
+from qcompile.schedules.knobs import BOTH, Space
 from qcompile.schedules.loops import divisors, extent_of, round_up
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import Channels, Packed, pack, zero_beyond
@@ -37,6 +38,7 @@ class Knobs:
     block: int  # channels that are finished together; divides their number
     rows: int  # of a band; divides those of the output
     threaded: bool
+    unrolled: bool  # whether the loop down the window is
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
@@ -49,7 +51,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if operands is None:
         return Declined("no instruction of the target takes its centered weights")
     geometry, dot = problem.geometry, operands.dot
-    knobs = default_knobs(geometry, dot, program.target, program.threads)
+    knobs = program.choose(_space(geometry, dot, program.target, program.threads))
     channels = Channels(geometry.outputs, knobs.block, dot.lanes)
 
     def term(
@@ -71,7 +73,7 @@ def _steps(geometry: Geometry, dot: Dot) -> tuple[int, int]:
     return math.ceil(height / dot.depth), width
 
 
-def default_knobs(geometry: Geometry, dot: Dot, target: Target, threads: int) -> Knobs:
+def _space(geometry: Geometry, dot: Dot, target: Target, threads: int) -> Space[Knobs]:
     window, words = geometry.window, math.prod(_steps(geometry, dot))
 
     def row_cost(columns: int) -> float:
@@ -92,7 +94,18 @@ def default_knobs(geometry: Geometry, dot: Dot, target: Target, threads: int) ->
         key=lambda size: block_cost(geometry.outputs, size, dot.lanes, 3 * words, target),
     )
     work = geometry.images * geometry.rows * row_cost(columns) * geometry.outputs / dot.lanes
-    return Knobs(columns, block, min(divisors(geometry.rows), key=band_cost), work > PARALLEL_COST)
+    ranked = [
+        Knobs(columns, block, rows, work > PARALLEL_COST, words <= _UNROLLED_WORDS)
+        for rows in sorted(divisors(geometry.rows), key=band_cost)
+    ]
+    free = {
+        "columns": range(1, min(geometry.columns, 2 * _MOST_COLUMNS) + 1),
+        "block": divisors(geometry.outputs),
+        "rows": divisors(geometry.rows),
+        "threaded": BOTH,
+        "unrolled": BOTH if dot.depth < window.size[0] and words <= 4 * _UNROLLED_WORDS else (),
+    }
+    return Space(ranked, free)
 
 
 def _declare(
@@ -162,7 +175,6 @@ def _schedule(
     sch.reorder(tile, block, panel, step, s, column, lane, k)
     sch.reverse_compute_at(sums, panel, preserve_unit_loops=True)
     epilogue.attach_results(sch, result_count, block, target)
-    unrolled = extent_of(sch, step) * extent_of(sch, s) <= _UNROLLED_WORDS
     narrow = extent_of(sch, s) <= _UNROLLED_WORDS
     sch.compute_at(words, step if narrow else s, preserve_unit_loops=True)
     # A 1-D signal is one band, so there the threads share its tiles.
@@ -174,6 +186,6 @@ def _schedule(
     epilogue.unroll_tile(sch, sch.get_loops(sums)[-3:], dot.lanes)
     sch.unroll(column)
     sch.vectorize(sch.get_loops(sch.decompose_reduction(dots, step))[-1])
-    for loop in [step] * unrolled + [s] * narrow:
+    for loop in [step] * knobs.unrolled + [s] * narrow:
         sch.unroll(loop)
     sch.tensorize(lane, lanewise_intrinsic(dot))

@@ -10,6 +10,7 @@ from tvm import ir, relax, s_tir, te, tirx
 from qcompile.errors import CompileError
 from qcompile.graph import GraphBuilder, Shape, dtype_of, shape_of
 from qcompile.ops.registry import extents
+from qcompile.schedules.knobs import K, Space, Value
 from qcompile.targets import Target
 
 # Kernels index with int32.
@@ -38,8 +39,13 @@ class Program:
     target: Target
     threads: int
     builder: GraphBuilder = field(default_factory=GraphBuilder)
+    knobs: Mapping[str, Value] | None = None  # asked of the template at work, by a record or trial
     functions: dict[ir.GlobalVar, tirx.PrimFunc] = field(default_factory=dict)
     _known: dict[Hashable, list[tuple[tirx.PrimFunc, ir.GlobalVar]]] = field(default_factory=dict)
+
+    def choose(self, space: Space[K]) -> K:
+        """The knobs that a template is to use; see `knobs.py`."""
+        return space.default if self.knobs is None else space.member(self.knobs)
 
     def view(self, tensor: relax.Expr, shape: Shape) -> relax.Expr:
         if shape_of(tensor) == shape:

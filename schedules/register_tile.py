@@ -34,7 +34,7 @@ def hold(sch: s_tir.Schedule, dot: Dot) -> None:
     sch.vectorize(terms)
 
 
-def schedule(sch: s_tir.Schedule, dot: Dot, step_loops: int) -> None:
+def schedule(sch: s_tir.Schedule, dot: Dot, step_loops: int, unroll: int = 1) -> None:
     """Puts the instruction in place. Comes after the loops around the tile are made parallel."""
     dots = sch.get_sblock("dots")
     *outer, row, position, _ = sch.get_loops(dots)
@@ -52,6 +52,8 @@ def schedule(sch: s_tir.Schedule, dot: Dot, step_loops: int) -> None:
     start = sch.decompose_reduction(dots, first_step)
     sch.vectorize(sch.fuse(*sch.get_loops(start)[-len(inner) :]))
     sch.tensorize(inner[0], matrix_intrinsic(dot) if dot.pixels > 1 else broadcast_intrinsic(dot))
+    if (together := math.gcd(unroll, extent_of(sch, outer[-1]))) > 1:
+        sch.unroll(sch.split(outer[-1], [None, together])[1])
 
 
 def _in_squares(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from qcompile.schedules.dot import Dot
+from qcompile.schedules.knobs import BOTH, Space, by_cost
 from qcompile.schedules.loops import divisors, round_up
 from qcompile.schedules.problem import Geometry
 from qcompile.schedules.staging import staged_rows
@@ -24,6 +25,8 @@ _PASSING = 2
 _ADDRESSES = 8
 # Below this, waking a second thread costs more than it saves.
 PARALLEL_COST = 8192
+# Of a register tile, on any CPU.
+MOST_PIXELS, MOST_VECTORS = 16, 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Tiling:
     banded: bool  # whether threads take bands, rather than tiles
     blocks_outermost: bool
     threaded: bool
+    unroll: int = 1  # steps of the sum in one turn of its loop
 
 
 def imbalance(tasks: int, threads: int) -> float:
@@ -60,7 +64,11 @@ def register_tiles(dot: Dot, target: Target) -> list[tuple[int, int]]:
         held = pixels + dot.shuffles * pixels // dot.pixels
         return sums + (held + _PASSING if dot.held_words else vectors + 1) + dot.temporaries
 
-    sizes = ((p, v) for v in range(1, 9) for p in range(dot.pixels, 17, dot.pixels))
+    sizes = (
+        (p, v)
+        for v in range(1, MOST_VECTORS + 1)
+        for p in range(dot.pixels, MOST_PIXELS + 1, dot.pixels)
+    )
     return [size for size in sizes if registers(*size) <= target.vector_registers]
 
 
@@ -75,12 +83,22 @@ def step_cost(dot: Dot, pixels: int, vectors: int, steps: float = math.inf) -> f
 
 
 @cache
-def default_tiling(
+def tilings(
     geometry: Geometry, dot: Dot, steps: int, staged: bool, target: Target, threads: int
-) -> Tiling:
-    """The cheapest tiling for sums of `steps` words, by a model of padding, balance and traffic."""
+) -> Space[Tiling]:
+    """The tilings for sums of `steps` words, ranked by a model of padding, balance and traffic."""
     model = _CostModel(geometry, dot, steps, staged, target, threads)
-    return min(model.options(), key=lambda option: option[0])[1]
+    free = {
+        "pixels": range(dot.pixels, MOST_PIXELS + 1, dot.pixels),
+        "vectors": range(1, MOST_VECTORS + 1),
+        "block": divisors(geometry.group_outputs),
+        "rows": divisors(geometry.rows),
+        "banded": BOTH,
+        "blocks_outermost": BOTH,
+        "threaded": BOTH,
+        "unroll": [n for n in (1, 2, 4) if steps % n == 0 and not dot.held_words],
+    }
+    return Space(by_cost(model.options()), free, lambda t: t.banded or t.rows == geometry.rows)
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,20 @@ from qcompile.schedules.dot import Dot
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import dots_for
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
+from qcompile.schedules.knobs import BOTH, Space, by_cost
 from qcompile.schedules.loops import divisors, round_up
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import Channels, Packed, pack, zero_beyond
 from qcompile.schedules.problem import Geometry, problem_of
 from qcompile.schedules.strips import vectorize
-from qcompile.schedules.tiling import PARALLEL_COST, imbalance, register_tiles, step_cost
+from qcompile.schedules.tiling import (
+    MOST_PIXELS,
+    MOST_VECTORS,
+    PARALLEL_COST,
+    imbalance,
+    register_tiles,
+    step_cost,
+)
 from qcompile.targets import Target
 
 Matrix = Sequence[Sequence[int]]
@@ -66,7 +74,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if 4 * geometry.terms * 255 * max(map(abs, problem.weight_range)) >= 2**31:
         return Declined("its sums could overflow")
     operands = Operands(problem, dot)
-    knobs = default_knobs(geometry, dot, program.target, program.threads)
+    knobs = program.choose(_space(geometry, dot, program.target, program.threads))
     channels = Channels(geometry.outputs, knobs.block, knobs.vectors * dot.lanes)
     packed = _pack(group, program, operands, channels)
     kernel = group.kernel(program, "winograd")
@@ -75,8 +83,8 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     return Lowered(kernel.call(outputs, schedule, (knobs, dot)), f"Winograd {dot.name}")
 
 
-def default_knobs(geometry: Geometry, dot: Dot, target: Target, threads: int) -> Knobs:
-    """The cheapest by the costs of `tiling`, for each product of one output vector."""
+def _space(geometry: Geometry, dot: Dot, target: Target, threads: int) -> Space[Knobs]:
+    """Ranked by the costs of `tiling`, for each product of one output vector."""
     options = []
     for (tiles, vectors), rows in product(register_tiles(dot, target), divisors(geometry.rows)):
         in_band = math.ceil(rows / 2) * math.ceil(geometry.columns / 2)
@@ -93,7 +101,20 @@ def default_knobs(geometry: Geometry, dot: Dot, target: Target, threads: int) ->
         shared = 1.08 * imbalance(bands * geometry.outputs // block, threads)
         for banded, factor in (True, imbalance(bands, threads)), (False, shared):
             options.append((cost * factor, Knobs(tiles, vectors, block, rows, banded, threaded)))
-    return min(options, key=lambda option: option[0])[1]
+    free = {
+        "tiles": range(1, MOST_PIXELS + 1),
+        "vectors": range(1, MOST_VECTORS + 1),
+        "block": [size for size in divisors(geometry.outputs) if size % dot.lanes == 0],
+        "rows": divisors(geometry.rows),
+        "banded": BOTH,
+        "threaded": BOTH,
+    }
+
+    def allows(knobs: Knobs) -> bool:
+        in_band = math.ceil(knobs.rows / 2) * math.ceil(geometry.columns / 2)
+        return knobs.block % (knobs.vectors * dot.lanes) == 0 and knobs.tiles <= in_band
+
+    return Space(by_cost(options), free, allows)
 
 
 def _transform(

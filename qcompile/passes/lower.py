@@ -1,7 +1,8 @@
 """Turns each fused group into calls of kernels that are scheduled for one target."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,9 +21,11 @@ from qcompile.graph import (
     value_of,
     with_operands,
 )
-from qcompile.schedules import RULES, lower_group
+from qcompile.schedules import RULES, lower_as, lower_group
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
+from qcompile.schedules.knobs import Choice, UnfitError
+from qcompile.schedules.workload import workload_of
 from qcompile.targets import Target
 
 # Larger constants count as equal only if they are the same object.
@@ -36,16 +39,22 @@ class Layer:
     tensor: str
     method: str
     scalar: str  # why it is not vectorized; empty if it is
+    tuned: bool | None = None  # whether its choice fitted; None if it has none
 
 
-def lower_groups(target: Target, threads: int, layers: list[Layer]) -> tvm.transform.Pass:
-    """The pass for `target`, whose defaults suit `threads` threads. It appends to `layers`."""
+def lower_groups(
+    target: Target, threads: int, layers: list[Layer], choices: Mapping[str, Choice] | None = None
+) -> tvm.transform.Pass:
+    """The pass for `target`, whose defaults suit `threads` threads. It appends to `layers`.
+
+    `choices` replace the defaults of the workloads that they are keyed by.
+    """
 
     @tvm.transform.module_pass(opt_level=0, name="LowerGroups")
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         main, program = module["main"], Program(target, threads)
         program.builder.params = list(main.params)
-        lowerings, varying = _Lowerings(program), set(main.params)
+        lowerings, varying = _Lowerings(program, choices or {}), set(main.params)
         lowered: dict[relax.Expr, relax.Expr] = {}
         for var, value in bindings_of(main):
             program.builder.name = var.name
@@ -69,8 +78,9 @@ def lower_groups(target: Target, threads: int, layers: list[Layer]) -> tvm.trans
 class _Lowerings:
     """Lowers equal groups of equal constants once, such as the steps of an unrolled sequence."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, choices: Mapping[str, Choice]) -> None:
         self._program = program
+        self._choices = choices
         self._known: dict[Hashable, tuple[relax.Function, Layer]] = {}
 
     def lower(
@@ -103,10 +113,15 @@ class _Lowerings:
             for x in arguments
         ]
         group = Group(function, dict(zip(function.params, inner)))
-        lowered = lower_group(group, program)
+        lowered, tuned = None, None
+        if self._choices and (choice := self._choices.get(workload_of(group))):
+            with suppress(UnfitError):
+                lowered = lower_as(choice, group, program)
+            tuned = lowered is not None
+        lowered = lowered or lower_group(group, program)
         views = [program.view(x, shape_of(old)) for x, old in zip(lowered.results, group.results)]
         slow = RULES[type(program.target)].slow_reason(group, program.target)
-        layer = Layer(group.results[0].name, lowered.method, slow)
+        layer = Layer(group.results[0].name, lowered.method, slow, tuned)
         return program.builder.function(views), layer
 
 

@@ -7,7 +7,13 @@ from qcompile.targets import Target
 
 __all__ = ["TEMPLATES", "generic", "slow_reason"]
 
-TEMPLATES = depthwise.lower, tensor_cores.lower, dp4a.lower, extremes.lower, rows.lower
+TEMPLATES = {
+    "depthwise": depthwise.lower,
+    "tensor_cores": tensor_cores.lower,
+    "dp4a": dp4a.lower,
+    "extremes": extremes.lower,
+    "rows": rows.lower,
+}
 
 
 def slow_reason(group: Group, _: Target) -> str:

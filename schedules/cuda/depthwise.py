@@ -4,6 +4,7 @@ A thread takes a word of four channels, where they allow it, over a run of adjac
 reads each weight once for the run, and adjacent threads read adjacent words.
 """
 
+from dataclasses import dataclass
 from functools import partial
 
 from tvm import ir, relax, s_tir, te, tirx
@@ -15,6 +16,7 @@ from qcompile.schedules.cuda.threads import attach_results, own_loops, place, un
 from qcompile.schedules.epilogue import index_of
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
+from qcompile.schedules.knobs import BOTH, Space
 from qcompile.schedules.loops import round_up
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.problem import Geometry, Problem, problem_of
@@ -23,11 +25,21 @@ from qcompile.targets import Gpu
 _UNROLLED_TAPS = 25
 
 
-def default_run(geometry: Geometry, target: Gpu) -> int:
-    """The columns that a thread takes: as many as leave the GPU enough threads."""
+@dataclass(frozen=True)
+class Knobs:
+    run: int  # the columns that a thread takes
+    unrolled: bool  # whether the loops over the window are
+
+
+def _space(geometry: Geometry, target: Gpu) -> Space[Knobs]:
+    """By default, runs are as long as leaves the GPU enough threads."""
     words = geometry.images * geometry.rows * geometry.columns * geometry.outputs // WORDS
     runs = (n for n in (4, 2) if n <= geometry.columns and words >= n * target.resident_threads)
-    return next(runs, 1)
+    free = {
+        "run": [n for n in (1, 2, 3, 4, 7, 8) if n <= geometry.columns],
+        "unrolled": BOTH if geometry.window.taps <= 2 * _UNROLLED_TAPS else (),
+    }
+    return Space([Knobs(next(runs, 1), geometry.window.taps <= _UNROLLED_TAPS)], free)
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
@@ -36,12 +48,12 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         return Declined()
     geometry = problem.geometry
     assert isinstance(program.target, Gpu)
-    run = min(default_run(geometry, program.target), geometry.columns)
+    knobs = program.choose(_space(geometry, program.target))
     lanes = WORDS if geometry.group_outputs == 1 and geometry.outputs % WORDS == 0 else 1
     weights, kernel = _pack(group, program, problem), group.kernel(program, "depthwise")
-    outputs = _declare(group, kernel, problem, weights, run, lanes)
-    schedule = partial(_schedule, geometry, run, lanes, len(outputs))
-    return Lowered(kernel.call(outputs, schedule, run), "depthwise")
+    outputs = _declare(group, kernel, problem, weights, knobs.run, lanes)
+    schedule = partial(_schedule, knobs, lanes, len(outputs))
+    return Lowered(kernel.call(outputs, schedule, knobs), "depthwise")
 
 
 def _declare(
@@ -79,10 +91,10 @@ def _declare(
     return group.finish(kernel, view, sums, locate)
 
 
-def _schedule(geometry: Geometry, run: int, lanes: int, results: int, sch: s_tir.Schedule) -> None:
+def _schedule(knobs: Knobs, lanes: int, results: int, sch: s_tir.Schedule) -> None:
     sums = sch.get_sblock("sums")
     image, row, column, word, lane, r, s = own_loops(sch, sums)
-    part, column = sch.split(column, [None, run])
+    part, column = sch.split(column, [None, knobs.run])
     sch.reorder(word, r, s, column, lane)
     thread = sch.fuse(image, row, part, word)
     sch.parallel(thread)
@@ -94,7 +106,7 @@ def _schedule(geometry: Geometry, run: int, lanes: int, results: int, sch: s_tir
     attach_results(sch, results, thread)
     unroll(sch, column, lane)
     sch.decompose_reduction(sums, r)
-    if geometry.window.taps <= _UNROLLED_TAPS:
+    if knobs.unrolled:
         unroll(sch, r, s)
 
 

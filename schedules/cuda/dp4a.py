@@ -18,8 +18,9 @@ from qcompile.schedules.cuda.matrices import ONES, Matrices, matrices_of
 from qcompile.schedules.cuda.threads import BLOCK_THREADS, WARP, attach_results, place, unroll
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Lowered, Program
+from qcompile.schedules.knobs import Space
 from qcompile.schedules.loops import round_up, unravel
-from qcompile.targets import Gpu
+from qcompile.targets import Gpu, Target
 
 _OfResult = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
@@ -37,19 +38,26 @@ class _Split:
         return min(BLOCK_THREADS // self.sharers, self.results)
 
 
-def default_sharers(results: int, terms: int, target: Gpu) -> int:
-    """The threads for one result, a power of two up to 32: a piece each, until the GPU is full."""
+@dataclass(frozen=True)
+class Knobs:
+    sharers: int  # the threads for one result
+
+
+def _space(results: int, terms: int, target: Target) -> Space[Knobs]:
+    """Sharers are a power of two up to 32; by default a piece each, until the GPU is full."""
+    assert isinstance(target, Gpu)
     sharers = 1
     while sharers < min(WARP, terms // PIECE) and results * sharers < target.resident_threads:
         sharers *= 2
-    return sharers
+    return Space([Knobs(sharers)], {"sharers": (1, 2, 4, 8, 16, WARP)})
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
     matrices = matrices_of(group)
     if isinstance(matrices, Declined):
         return matrices
-    split = _split(math.prod(matrices.view), matrices, program)
+    results, terms = math.prod(matrices.view), matrices.sizes.terms
+    split = _split(results, terms, program.choose(_space(results, terms, program.target)))
     weights = matrices.pack(group, program, matrices.sizes.columns, split.terms)
     of_rows, kernel = row_sums(group, program, matrices), group.kernel(program, "dp4a")
 
@@ -83,7 +91,9 @@ def row_sums(group: Group, program: Program, matrices: Matrices) -> relax.Expr |
     if matrices.operands.centers_weights:
         return None
     shape = matrices.sizes.products, matrices.sizes.rows
-    split, kernel = _split(math.prod(shape), matrices, program), group.kernel(program, "row_sums")
+    results, terms = math.prod(shape), matrices.sizes.terms
+    split = _split(results, terms, _space(results, terms, program.target).default)
+    kernel = group.kernel(program, "row_sums")
 
     def left(result: ir.Expr, word: ir.Expr) -> ir.Expr:
         product, row = unravel(result, shape)
@@ -98,10 +108,8 @@ def row_sums(group: Group, program: Program, matrices: Matrices) -> relax.Expr |
     return kernel.call([sums], partial(_schedule, matrices, split, 1), split)[0]
 
 
-def _split(results: int, matrices: Matrices, program: Program) -> _Split:
-    assert isinstance(program.target, Gpu)
-    sharers = default_sharers(results, matrices.sizes.terms, program.target)
-    return _Split(results, sharers, round_up(matrices.sizes.terms, PIECE * sharers))
+def _split(results: int, terms: int, knobs: Knobs) -> _Split:
+    return _Split(results, knobs.sharers, round_up(terms, PIECE * knobs.sharers))
 
 
 def _declare(

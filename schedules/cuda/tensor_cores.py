@@ -20,7 +20,7 @@ from qcompile.schedules.cuda import dp4a, intrinsics, wmma
 from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.matrices import Matrices, Weights, matrices_of
 from qcompile.schedules.cuda.threads import BARRIER, WARP, attach_results, place, unroll
-from qcompile.schedules.cuda.tiling import SKEW, Tiling, default_tiling
+from qcompile.schedules.cuda.tiling import SKEW, Tiling, tilings
 from qcompile.schedules.cuda.wmma import TILE
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
@@ -40,7 +40,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if min(sizes.rows, sizes.columns) < _FEWEST:
         return Declined(f"its {sizes.rows} x {sizes.columns} results fill too little of a tile")
     assert isinstance(program.target, Gpu)
-    tiling = default_tiling(sizes, program.target)
+    tiling = program.choose(tilings(sizes, program.target))
     padded = round_up(sizes.columns, tiling.columns), round_up(sizes.terms, tiling.depth)
     weights = matrices.pack(group, program, *padded)
     row_sums = dp4a.row_sums(group, program, matrices)

@@ -9,6 +9,7 @@ from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
 from qcompile.schedules.cuda.matrices import Sizes, tiles
 from qcompile.schedules.cuda.threads import SHARED_BYTES, WARP
 from qcompile.schedules.cuda.wmma import TILE
+from qcompile.schedules.knobs import Space
 from qcompile.targets import Gpu
 
 # wmma wants addresses that are multiples of 32 bytes; one such step moves a piece to other banks.
@@ -77,7 +78,7 @@ def all_tilings() -> list[Tiling]:
 
 
 @cache
-def default_tiling(sizes: Sizes, target: Gpu) -> Tiling:
+def tilings(sizes: Sizes, target: Gpu) -> Space[Tiling]:
     def cycles(tiling: Tiling) -> float:
         """Of the busiest multiprocessor: its work, and the waits that its blocks cannot overlap."""
         steps, results = tiles(sizes.terms, tiling.depth), tiling.rows * tiling.columns
@@ -95,4 +96,4 @@ def default_tiling(sizes: Sizes, target: Gpu) -> Tiling:
         work = blocks * (steps * (fetching + multiplying) + indexing + finishing)
         return work + tiles(blocks, resident) * (steps + 1) * _FETCH_CYCLES
 
-    return min(all_tilings(), key=lambda tiling: (cycles(tiling), -tiling.threads, astuple(tiling)))
+    return Space(sorted(all_tilings(), key=lambda t: (cycles(t), -t.threads, astuple(t))))

@@ -6,8 +6,6 @@ from tvm.relax import op
 
 from qcompile import ops
 from qcompile.graph import GraphBuilder, constant
-from qcompile.schedules.cuda import depthwise, dp4a, tensor_cores
-from qcompile.schedules.cuda.tiling import all_tilings
 from qcompile.targets import find_target
 from tests.devices import test_same_bits as edges
 from tests.ops import problems
@@ -48,12 +46,7 @@ def test_each_kind_of_layer_has_its_template(check):
 @pytest.mark.parametrize("seed", ROUNDS)
 def test_any_knobs_give_the_same_bits(seed, check, gpu, monkeypatch):
     rng = np.random.default_rng(seed)
-    for module, rule, choices in [
-        (tensor_cores, "default_tiling", all_tilings()),
-        (dp4a, "default_sharers", (1, 2, 8, 32)),
-        (depthwise, "default_run", (2, 3, 4)),
-    ]:
-        monkeypatch.setattr(module, rule, lambda *_, among=choices: problems.pick(rng, *among))
+    harness.choose_at_random(rng, monkeypatch)
 
     def with_zero_points(rows, terms, columns):
         zeros = (constant(problems.codes(rng, shape, "uint8")) for shape in ((rows, 1), (columns,)))

@@ -22,6 +22,7 @@ from qcompile.graph import (
     with_operands,
 )
 from qcompile.schedules.instructions import DOTS
+from qcompile.schedules.kernel import Program
 from qcompile.schedules.lowering import lowering
 from qcompile.targets import find_target, host_features, runs_here
 from tests.devices.emulation import device_for
@@ -59,6 +60,19 @@ def runnable(name):
         return replace(target, **code)
     instructions = tuple(_portable(DOTS[each]).name for each in target.instructions)
     return replace(target, **code, instructions=instructions, vector_bytes=host.vector_bytes)
+
+
+def choose_at_random(rng, monkeypatch):
+    """Has every template take any member of its space."""
+
+    def choose(_, space):
+        while True:
+            free = {k: v[rng.integers(len(v))] for k, v in space.free.items() if v}
+            knobs = replace(space.ranked[rng.integers(len(space.ranked))], **free)
+            if knobs in space:
+                return knobs
+
+    monkeypatch.setattr(Program, "choose", choose)
 
 
 def side_by_side(problems):

@@ -1,0 +1,67 @@
+"""A template's tunable choices.
+
+A template keeps its knobs in a frozen dataclass of integers, booleans and strings, and says
+
+    knobs = program.choose(Space(by_cost(options), {"block": divisors(outputs)}))
+
+once, after its last `Declined` and before it declares a kernel. It gets the default, or what a
+record or a trial asks for. Every member of the space must give the same bits. Records store the
+names of templates and knobs, so rename a knob when its meaning changes.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+Value = int | bool | str
+K = TypeVar("K", bound=Any)
+
+BOTH = False, True
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A template and its knobs, by name. It may come from a file, so nothing about it is sure."""
+
+    template: str
+    knobs: Mapping[str, Value]
+
+
+class UnfitError(Exception):
+    """A choice is not in its template's space."""
+
+
+@dataclass(frozen=True)
+class Space(Generic[K]):
+    """Each of `ranked`, with any of its `free` knobs set to another value, if `allows` agrees.
+
+    The free values should reach beyond what the target's profile suggests: it may be wrong.
+    """
+
+    ranked: Sequence[K]  # the most promising first, which is the default
+    free: Mapping[str, Sequence[Value]] = field(default_factory=dict)  # numbers in rising order
+    allows: Callable[[K], bool] = lambda _: True
+
+    @property
+    def default(self) -> K:
+        return self.ranked[0]
+
+    def __contains__(self, knobs: K) -> bool:
+        unlisted = [k for k, value in vars(knobs).items() if value not in self.free.get(k, ())]
+        return any(
+            all(getattr(option, k) == getattr(knobs, k) for k in unlisted) for option in self.ranked
+        ) and (knobs in self.ranked or self.allows(knobs))
+
+    def member(self, named: Mapping[str, Value]) -> K:
+        """Knobs that it lacks keep their defaults, and those that no longer exist are dropped."""
+        defaults = vars(self.default)
+        known = {name: value for name, value in named.items() if name in defaults}
+        knobs = replace(self.default, **known)
+        if any(type(known[k]) is not type(defaults[k]) for k in known) or knobs not in self:
+            raise UnfitError
+        return knobs
+
+
+def by_cost(options: Iterable[tuple[float, K]]) -> list[K]:
+    return [knobs for _, knobs in sorted(options, key=itemgetter(0))]
