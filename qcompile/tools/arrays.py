@@ -75,7 +75,11 @@ def _intact() -> Iterator[None]:
 @contextmanager
 def _stream(path: Path, member: str | None) -> Iterator[IO[bytes]]:
     with _intact(), path.open("rb") as file:
-        yield file if member is None else zipfile.ZipFile(file).open(member)
+        if member is None:
+            yield file
+        else:
+            with zipfile.ZipFile(file) as archive:
+                yield archive.open(member)
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
