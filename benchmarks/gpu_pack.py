@@ -15,7 +15,7 @@ import onnx
 
 import qcompile
 from qcompile import runtime
-from qcompile.cli.bench import random_inputs
+from qcompile.devices import random_inputs
 from qcompile.targets import find_target, runs_here
 
 Shapes = Mapping[str, Sequence[int]]

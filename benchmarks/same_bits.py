@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import qcompile
-from qcompile.cli.bench import random_inputs
-from qcompile.devices import open_device
+from qcompile.devices import open_device, random_inputs
 
 TARGETS = {
     "cortex-a7": "armv7",

@@ -3,20 +3,26 @@
 Loading and running a library needs only NumPy. TVM is imported when `compile` is first used.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qcompile.errors import CompileError
 from qcompile.runtime import LoadError, Model, load
 
-__all__ = ["CompileError", "LoadError", "Model", "compile", "load"]
+__all__ = ["CompileError", "LoadError", "Model", "bench", "compile", "load"]
+
+# The modules of the functions that are imported when first used.
+_HOMES = {
+    "bench": "qcompile.tools.bench",
+    "compile": "qcompile.compiler",
+}
 
 if TYPE_CHECKING:
     from qcompile.compiler import compile
+    from qcompile.tools.bench import bench
 else:
 
     def __getattr__(name: str) -> Any:
-        if name != "compile":
+        if name not in _HOMES:
             raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
-        from qcompile.compiler import compile
-
-        return compile
+        return getattr(import_module(_HOMES[name]), name)

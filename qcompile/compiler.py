@@ -14,13 +14,14 @@ from qcompile.codegen import check_profile, write_library
 from qcompile.errors import CompileError
 from qcompile.frontends import ModelOptions, read_model
 from qcompile.graph import Shape, signature_of
+from qcompile.layers import Layer
 from qcompile.ops.fake_quantization import ROUNDINGS as FAKE_QUANT_ROUNDINGS
 from qcompile.passes.dequantize import NAME as DEQUANTIZE
 from qcompile.passes.fake_quant_to_integer import NAME as FAKE_QUANT_TO_INTEGER
 from qcompile.passes.fuse import fuse_groups
 from qcompile.passes.input_stats import input_stats_of
 from qcompile.passes.integer_products import NAME as INTEGER_PRODUCTS
-from qcompile.passes.lower import Layer, lower_groups
+from qcompile.passes.lower import lower_groups
 from qcompile.passes.pipeline import optimize
 from qcompile.passes.rewrite import Refusal
 from qcompile.report import Remark, Report, multiply_adds

@@ -7,8 +7,9 @@ from typing import Any
 
 import tvm
 
-from qcompile.graph import bindings_of, op_name, shape_of
+from qcompile.graph import bindings_of, op_name
 from qcompile.passes.input_stats import InputStats
+from qcompile.passes.layer_facts import multiply_adds_of
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,8 @@ class Report:
 
 def multiply_adds(modules: Sequence[tvm.IRModule], conv: str, matmul: str) -> int:
     """The products in all calls of one kind of convolution and of matrix product."""
-    total = 0
-    for var, call in (binding for module in modules for binding in bindings_of(module["main"])):
-        if op_name(call) == conv:
-            total += math.prod(shape_of(var)) * math.prod(shape_of(call.args[1])[1:])
-        elif op_name(call) == matmul:
-            total += math.prod(shape_of(var)) * shape_of(call.args[0])[-1]
-    return total
+    bindings = (binding for module in modules for binding in bindings_of(module["main"]))
+    return sum(multiply_adds_of(*each) for each in bindings if op_name(each[1]) in (conv, matmul))
 
 
 def _size(count: int) -> str:

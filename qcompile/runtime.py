@@ -29,7 +29,7 @@ INTERFACE_SYMBOL = "qcompile_interface"
 MOST_THREADS = 1024
 
 _NO_RESOURCES = 4  # qcompile_status
-_ErrorText = c_char * 512  # qcompile_error
+ErrorText = c_char * 512  # qcompile_error
 _first_byte: Callable[[Any], c_char] = c_char.from_buffer
 
 
@@ -58,31 +58,43 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     `threads` defaults to QCOMPILE_THREADS, or else to the cores that this process may use.
     It is never more than the cores in the affinity mask.
     """
+    return Model(*open_library(path, threads))
+
+
+def open_library(path: str | os.PathLike[str], threads: int | None) -> tuple[_Library, int]:
+    """The library and its first context."""
     count = thread_count(threads)
     library = _Library(Path(path))
-    return Model(library, library.new_context(library.interface.open, count))
+    return library, library.new_context(library.interface.open, count)
 
 
 def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A library's description, read without running any of its code."""
+    description: dict[str, Any] = read_json(path, DESCRIPTION_SECTION, lambda t: t.rstrip(b"\0"))
+    version = description.get("format_version") if isinstance(description, dict) else None
+    if not isinstance(version, int):
+        raise LoadError(f"{path}: the library is truncated or damaged")
+    if version > FORMAT_VERSION:
+        raise LoadError(
+            f"{path}: the library has format {version}, and this "
+            f"qcompile reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    return description
+
+
+def read_json(path: str | os.PathLike[str], section: str, decode: Callable[[bytes], bytes]) -> Any:
     try:
         if Path(path).exists() and not Path(path).is_file():
             raise LoadError(f"{path}: not a qcompile library")
         with Path(path).open("rb") as file:
-            text = _read_section(file, DESCRIPTION_SECTION)
-        if text is None:
+            data = _read_section(file, section)
+        if data is None:
             raise LoadError(f"{path}: not a qcompile library")
-        description: dict[str, Any] = json.loads(text.rstrip(b"\0"))
-        if description["format_version"] > FORMAT_VERSION:
-            raise LoadError(
-                f"{path}: the library has format {description['format_version']}, and this "
-                f"qcompile reads up to {FORMAT_VERSION}; upgrade it"
-            )
+        return json.loads(decode(data))
     except OSError as error:
         raise LoadError(f"{path}: {error.strerror}") from None
     except (struct.error, LookupError, TypeError, ValueError):
         raise LoadError(f"{path}: the library is truncated or damaged") from None
-    return description
 
 
 class Model:
@@ -148,7 +160,7 @@ class Model:
                 addresses.append(addressof(_first_byte(array)))
             except (TypeError, ValueError):  # read-only or empty; this way is slower
                 addresses.append(array.ctypes.data)
-        error = _ErrorText()
+        error = ErrorText()
         if status := self._call(self._context, variant.index, variant.pack(*addresses), error):
             raise call_error(status, error.value)
         return arrays[len(inputs) :]
@@ -211,6 +223,9 @@ class _Interface(ctypes.Structure):
         ("clear_state", CFUNCTYPE(None, c_void_p)),
         ("thread_count", CFUNCTYPE(c_int, c_void_p)),
         ("level_name", CFUNCTYPE(c_char_p, c_void_p)),
+        ("step_count", CFUNCTYPE(c_int, c_void_p, c_int)),
+        ("time_steps", CFUNCTYPE(c_int, c_void_p, c_int, c_char_p, c_void_p, POINTER(c_char))),
+        ("measure", CFUNCTYPE(ctypes.c_double, c_void_p, c_int, ctypes.c_size_t)),
     )
 
 
@@ -264,7 +279,7 @@ class _Library:
         self.signature = Signature(json.loads(self.interface.description[0]))
 
     def new_context(self, create: Callable[..., int], *arguments: object) -> int:
-        context, error = c_void_p(), _ErrorText()
+        context, error = c_void_p(), ErrorText()
         create(*arguments, ctypes.byref(context), error)
         if context.value is None:
             raise LoadError(f"{self.path}: {error.value.decode(errors='replace')}")

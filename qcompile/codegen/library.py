@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from qcompile.codegen import cuda, sources, toolchain
 from qcompile.codegen.kernels import write_kernel
 from qcompile.codegen.memory import Block, place_in_a_row
 from qcompile.codegen.plan import Plan, make_plan
+from qcompile.codegen.probes import probes_for
 from qcompile.codegen.program import Program
 from qcompile.errors import CompileError
 from qcompile.files import replacing
+from qcompile.layers import encode_layers
 from qcompile.runtime import INTERFACE_SYMBOL
 from qcompile.targets import Gpu, Profile, Target
 
@@ -67,6 +69,8 @@ def write_library(
                 plans, objects = write_objects(programs, target, folder, pool)
             described = sources.description(plans, constant_bytes, target, prefix, options or {})
             (folder / "description.json").write_text(described)
+            layers = {plan.target.name: [run.layers for run in plan.runs] for plan in plans}
+            (folder / "layers.bin").write_bytes(encode_layers(layers))
             (folder / "model.h").write_bytes(header)
             (folder / "model.c").write_text(sources.tables(plans, target, prefix))
             exports = [INTERFACE_SYMBOL, *sources.exported_names(prefix)]
@@ -94,14 +98,19 @@ def _write_objects(
     """Builds the kernels and the runtime side by side; TVM releases the GIL."""
     tvm.target.Target(target.levels[0].llvm)  # LLVM's first use is not thread-safe
     levels = list(zip(target.levels, programs, strict=True))
-    jobs = [(function, level) for level, program in levels for function in program.functions]
+    jobs = [
+        (function, level)
+        for level, program in levels
+        for function in [*program.functions, *(probe.function for probe in probes_for(level))]
+    ]
     paths = [folder / f"kernel{i}.o" for i in range(len(jobs))]
     runtime = pool.submit(toolchain.runtime_object, target.triple)
     kernels = pool.map(lambda job, path: write_kernel(job[0], job[1], path), jobs, paths)
-    plans = [
-        make_plan(level, program, list(islice(kernels, len(program.functions))))
-        for level, program in levels
-    ]
+    plans = []
+    for level, program in levels:
+        plan = make_plan(level, program, list(islice(kernels, len(program.functions))))
+        probes = [(next(kernels).launches[0].symbol, p.multiply_adds) for p in probes_for(level)]
+        plans.append(replace(plan, probes=tuple(probes)))
     (folder / "runtime.o").write_bytes(runtime.result())
     return plans, ["runtime.o", *(path.name for path in paths)]
 

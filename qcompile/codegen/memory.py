@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import accumulate
 
 from qcompile.codegen.stages import ALIGNMENT
 
@@ -65,6 +66,15 @@ def place_by_lifetime(lifetimes: Mapping[Block, Lifetime]) -> int:
     for block, end in best[1].items():
         block.offset = end - aligned(block.size)
     return best[0]
+
+
+def live_bytes(lifetimes: Mapping[Block, Lifetime], steps: int) -> list[int]:
+    """For each step, the size of the blocks that are in use."""
+    changes = [0] * (steps + 2)
+    for block, (first, last) in lifetimes.items():
+        changes[first] += aligned(block.size)
+        changes[last + 1] -= aligned(block.size)
+    return list(accumulate(changes))[:steps]
 
 
 def _overlaps(lifetimes: Mapping[Block, Lifetime]) -> tuple[dict[Block, list[Block]], int]:

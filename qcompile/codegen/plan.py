@@ -1,12 +1,21 @@
 """Turns kernel calls into the steps that the runtime takes, and places all their memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
-from qcompile.codegen.memory import Block, Lifetime, Space, place_by_lifetime, place_in_a_row
+from qcompile.codegen.memory import (
+    Block,
+    Lifetime,
+    Space,
+    live_bytes,
+    place_by_lifetime,
+    place_in_a_row,
+)
 from qcompile.codegen.program import Call, Program, Variant
 from qcompile.codegen.stages import Kernel, Launch
 from qcompile.errors import CompileError
+from qcompile.layers import Layer
 from qcompile.targets import Target
 
 
@@ -14,6 +23,7 @@ from qcompile.targets import Target
 class Step:
     launch: Launch
     blocks: tuple[Block, ...]
+    layer: Layer
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Routine:
     steps: list[Step]
     arena_bytes: int
     thread_bytes: int  # of scratch, for each thread
+    layers: list[Layer]
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Plan:
     runs: list[Routine]  # by variant
     packed_bytes: int
     state_bytes: int
+    probes: tuple[tuple[str, int], ...] = ()  # the symbol and the multiply-adds of each
 
     @property
     def arena_bytes(self) -> int:
@@ -79,7 +91,9 @@ def _expect_outputs_written(call: Call, kernel: Kernel) -> None:
     touched = {index for launch in kernel.launches for index in launch.buffers}
     for index, block in enumerate(call.outputs, len(call.inputs)):
         if block.size and index not in touched:
-            raise CompileError(f"{call.name!r} reduces over an empty axis, which is not supported")
+            raise CompileError(
+                f"{call.layer.tensor!r} reduces over an empty axis, which is not supported"
+            )
 
 
 def _routine(calls: list[Call], read_last: list[Block], kernels: Sequence[Kernel]) -> Routine:
@@ -91,11 +105,20 @@ def _routine(calls: list[Call], read_last: list[Block], kernels: Sequence[Kernel
         for launch in kernel.launches:
             private = [Block(size, Space.THREAD) for size in launch.private_bytes]
             thread_bytes = max(thread_bytes, place_in_a_row(private))
-            steps.append(Step(launch, (*(blocks[i] for i in launch.buffers), *private)))
+            steps.append(Step(launch, (*(blocks[i] for i in launch.buffers), *private), call.layer))
 
     lifetimes: dict[Block, Lifetime] = {}
     for time, used in enumerate([*(step.blocks for step in steps), tuple(read_last)]):
         for block in used:
             if block.space == Space.ARENA:
                 lifetimes[block] = lifetimes.get(block, (time, time))[0], time
-    return Routine(steps, place_by_lifetime(lifetimes), thread_bytes)
+    layers = _layers(steps, live_bytes(lifetimes, len(steps)))
+    return Routine(steps, place_by_lifetime(lifetimes), thread_bytes, layers)
+
+
+def _layers(steps: list[Step], live: list[int]) -> list[Layer]:
+    runs = [list(run) for _, run in groupby(zip(steps, live), lambda pair: id(pair[0].layer))]
+    return [
+        replace(run[0][0].layer, steps=len(run), live_bytes=max(size for _, size in run))
+        for run in runs
+    ]

@@ -11,12 +11,14 @@ from tvm import relax, tirx
 
 from qcompile import graph
 from qcompile.codegen.memory import Block, Space
+from qcompile.layers import Layer
+from qcompile.passes.layer_facts import layers_of
 from qcompile.runtime import Port
 
 
 @dataclass(frozen=True)
 class Call:
-    name: str  # of the tensor that it computes
+    layer: Layer  # one object for all of the layer's calls
     kernel: int
     inputs: tuple[Block, ...]
     outputs: tuple[Block, ...]
@@ -77,10 +79,12 @@ class Program:
                 raise ValueError(f"{expr.op} was not lowered to a kernel")
             return values[expr]
 
+        layers = layers_of(main)
         for var, value in graph.bindings_of(main):
             if graph.op_name(value) == "relax.call_tir":
                 function, inputs = module[value.args[0]], tuple(blocks_of(value.args[1]))
-                values[var] = list(self._call(variant, function, inputs, var))
+                layer = layers.get(var) or Layer(var.name)
+                values[var] = list(self._call(variant, function, inputs, var, layer))
             else:
                 values[var] = blocks_of(value)
 
@@ -113,6 +117,7 @@ class Program:
         function: tirx.PrimFunc,
         inputs: tuple[Block, ...],
         result: relax.Var,
+        layer: Layer,
     ) -> tuple[Block, ...]:
         at_load = all(block.space in (Space.CONSTANTS, Space.PACKED) for block in inputs)
         types = [result.ty] if isinstance(result.ty, relax.TensorType) else result.ty.fields
@@ -120,7 +125,7 @@ class Program:
         if not any(sizes):
             return tuple(self._constant(b"") for _ in sizes)
         outputs = tuple(Block(size, Space.PACKED if at_load else Space.ARENA) for size in sizes)
-        call = Call(result.name, self._kernel(function), inputs, outputs)
+        call = Call(layer, self._kernel(function), inputs, outputs)
         if at_load:
             return self._loaded.setdefault((call.kernel, inputs), call).outputs
         variant.calls.append(call)

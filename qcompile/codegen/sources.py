@@ -12,6 +12,7 @@ from qcompile.codegen.memory import Block
 from qcompile.codegen.plan import Plan, Routine, Step
 from qcompile.codegen.program import Program, Variant
 from qcompile.errors import CompileError
+from qcompile.layers import LAYERS_SECTION
 from qcompile.runtime import DESCRIPTION_SECTION, FORMAT_VERSION, Port
 from qcompile.targets import Profile
 
@@ -97,12 +98,14 @@ def header(program: Program, target: Profile, prefix: str) -> str:
 def tables(plans: Sequence[Plan], target: Profile, prefix: str) -> str:
     steps: list[Step] = []
     levels = [_level(plan, steps) for plan in plans]
-    symbols = dict.fromkeys(step.launch.symbol for step in steps)
+    probes = [symbol for plan in plans for symbol, _ in plan.probes]
+    symbols = dict.fromkeys([*(step.launch.symbol for step in steps), *probes])
     ports = (map(_port, [*v.inputs, *v.outputs]) for v in plans[0].program.variants)
     return fill(
         "model.c.in",
         prefix=prefix,
         section=DESCRIPTION_SECTION,
+        layers_section=LAYERS_SECTION,
         stages="\n".join(f"qc_stage {symbol};" for symbol in symbols),
         target=_string(target.name),
         steps=_array("qc_step", map(_step, steps)),
@@ -134,6 +137,7 @@ def _level(plan: Plan, steps: list[Step]) -> str:
         braces(plan.arena_bytes, plan.thread_bytes),
         plan.arena_bytes - plan.state_bytes,
         _copies((initial, state) for state, initial in plan.program.states.items()),
+        _array("qc_probe", (braces(*probe) for probe in plan.probes)),
     )
 
 

@@ -4,12 +4,13 @@ with open_device("qemu:cortex-a53") as device:
     outputs = device.load("model.so", threads=2).run({"input": x})
 """
 
-from qcompile.devices.device import Device, DeviceError, LoadedModel
+from qcompile.devices.device import Device, DeviceError, LoadedModel, Peak
 from qcompile.devices.local import Local
 from qcompile.devices.qemu import Qemu
+from qcompile.devices.samples import random_inputs
 from qcompile.devices.ssh import Ssh
 
-__all__ = ["Device", "DeviceError", "LoadedModel", "open_device"]
+__all__ = ["Device", "DeviceError", "LoadedModel", "Peak", "open_device", "random_inputs"]
 
 
 def open_device(name: str, timeout: float | None = None) -> Device:

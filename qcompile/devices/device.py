@@ -4,6 +4,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +14,14 @@ from qcompile.runtime import Port
 
 class DeviceError(Exception):
     """A device that cannot be reached, or that stopped answering. It may be asked to load again."""
+
+
+class Peak(IntEnum):
+    """`enum qc_peak` of the C runtime."""
+
+    INTEGERS = 0  # multiply-adds of the level's best instruction
+    FLOATS = 1
+    BYTES = 2  # read or written
 
 
 class LoadedModel(Protocol):
@@ -27,6 +36,14 @@ class LoadedModel(Protocol):
 
     def time(self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int) -> list[float]:
         """The seconds of each call, of at least `fewest` in a row that last at least `seconds`."""
+
+    def time_steps(
+        self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int
+    ) -> np.ndarray:
+        """Like `time`, but a row for each call, with the seconds of each step."""
+
+    def peak(self, what: Peak, buffer_bytes: int = 0) -> float:
+        """Measures what one core does in a second at best; 0 on a GPU."""
 
 
 class Device(AbstractContextManager["Device"]):

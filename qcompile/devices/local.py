@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from qcompile import runtime
-from qcompile.devices.device import Device, LoadedModel
+from qcompile.devices.device import Device, LoadedModel, Peak
 
 
 class Local(Device):
@@ -17,20 +17,34 @@ class Local(Device):
         return _LocalModel(library, threads)
 
 
-class _LocalModel:
+class _LocalModel(runtime.Model):
     def __init__(self, library: str | os.PathLike[str], threads: int | None) -> None:
         start = perf_counter()
-        self._model = model = runtime.load(library, threads)
+        super().__init__(*runtime.open_library(library, threads))
         self.load_seconds = perf_counter() - start
-        self.variants, self.threads, self.level = model.variants, model.threads, model.level
-
-    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return self._model.run(inputs)
 
     def time(self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int) -> list[float]:
         times: list[float] = []
         deadline = perf_counter() + seconds
         while (start := perf_counter()) < deadline or len(times) < fewest:
-            self._model.run(inputs)
+            self.run(inputs)
             times.append(perf_counter() - start)
         return times
+
+    def time_steps(
+        self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int
+    ) -> np.ndarray:
+        arrays = [np.asarray(x, order="C") for x in self._library.signature.in_order(inputs)]
+        variant, interface = self._library.signature.variant_for(arrays), self._library.interface
+        arrays += [np.empty(port.shape, port.dtype) for port in variant.outputs]
+        call = self._context, variant.index, variant.pack(*(array.ctypes.data for array in arrays))
+        rows: list[np.ndarray] = []
+        error, deadline = runtime.ErrorText(), perf_counter() + seconds
+        while perf_counter() < deadline or len(rows) < fewest:
+            rows.append(np.empty(interface.step_count(self._context, variant.index), np.int64))
+            if status := interface.time_steps(*call, rows[-1].ctypes.data, error):
+                raise runtime.call_error(status, error.value)
+        return np.array(rows) / 1e9
+
+    def peak(self, what: Peak, buffer_bytes: int = 0) -> float:
+        return float(self._library.interface.measure(self._context, what, buffer_bytes))

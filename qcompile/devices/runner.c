@@ -3,11 +3,13 @@
  * Requests come on the standard input, as 64-bit little-endian numbers followed by data:
  *
  *   LOAD threads bytes, the library
- *   CALL variant nanoseconds fewest with_outputs inputs buffers, each one's size, the inputs
+ *   CALL variant nanoseconds fewest wanted inputs buffers, each one's size, the inputs
+ *   MEASURE peak bytes
  *
  * An answer is a qcompile_status, a length and that many bytes. They are the error's text; or the
  * threads, the nanoseconds of loading and the level's name; or the outputs; or each call's
- * nanoseconds. The runner ends when its input is closed, even in the middle of a call.
+ * nanoseconds; or the number of calls and each step's nanoseconds; or the peak, as a double.
+ * The runner ends when its input is closed, even in the middle of a call.
  */
 #include <dlfcn.h>
 #include <err.h>
@@ -18,10 +20,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { LOAD = 1, CALL = 2 };
+enum { LOAD = 1, CALL = 2, MEASURE = 3 };
+enum { CALL_TIMES, OUTPUTS, STEP_TIMES };
 
 static void *library;
 static const qc_interface *interface;
@@ -47,12 +49,6 @@ static void begin_answer(qcompile_status status, uint64_t bytes) {
 static void refuse(qcompile_status status, const char *text) {
   begin_answer(status, strlen(text));
   fputs(text, stdout);
-}
-
-static uint64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
 }
 
 static void *allocated(void *memory) {
@@ -92,9 +88,9 @@ static void load(void) {
   if (!interface) return refuse(QCOMPILE_UNSUPPORTED, dlerror());
 
   qcompile_error error;
-  uint64_t start = now();
+  uint64_t start = qc_now();
   qcompile_status status = interface->open(threads, &session, &error);
-  uint64_t elapsed = now() - start;
+  uint64_t elapsed = qc_now() - start;
   if (status) return refuse(status, error.text);
   const char *level = interface->level_name(session);
   begin_answer(QCOMPILE_OK, 2 * sizeof(uint64_t) + strlen(level));
@@ -106,7 +102,7 @@ static void load(void) {
 static void call(void) {
   int variant = (int)receive_number();
   uint64_t duration = receive_number(), fewest = receive_number();
-  bool with_outputs = receive_number();
+  int wanted = (int)receive_number();
   size_t inputs = receive_number(), count = receive_number();
   size_t sizes[count + 1], output_bytes = 0;
   void *buffers[count + 1];
@@ -116,26 +112,40 @@ static void call(void) {
 
   qcompile_error error;
   qcompile_status status = QCOMPILE_OK;
-  uint64_t *times = NULL, deadline = now() + duration;
+  int64_t *times = NULL, deadline = qc_now() + duration;
   size_t calls = 0, room = 0;
-  while (!status && (calls < fewest || now() < deadline)) {
-    if (calls == room) times = allocated(realloc(times, (room = 2 * room + 64) * sizeof *times));
-    uint64_t start = now();
-    status = interface->call(session, variant, buffers, &error);
-    times[calls++] = now() - start;
+  size_t width = wanted == STEP_TIMES ? interface->step_count(session, variant) : 1;
+  while (!status && (calls < fewest || qc_now() < deadline)) {
+    if (calls == room)
+      times = allocated(realloc(times, ((room = 2 * room + 64) * width + 1) * sizeof *times));
+    int64_t *row = times + width * calls++, start = qc_now();
+    if (wanted == STEP_TIMES) {
+      status = interface->time_steps(session, variant, buffers, row, &error);
+    } else {
+      status = interface->call(session, variant, buffers, &error);
+      *row = qc_now() - start;
+    }
   }
 
   if (status) {
     refuse(status, error.text);
-  } else if (with_outputs) {
+  } else if (wanted == OUTPUTS) {
     begin_answer(status, output_bytes);
     for (size_t i = inputs; i < count; i++) fwrite(buffers[i], 1, sizes[i], stdout);
   } else {
-    begin_answer(status, calls * sizeof *times);
-    fwrite(times, sizeof *times, calls, stdout);
+    begin_answer(status, (calls * width + (wanted == STEP_TIMES)) * sizeof *times);
+    if (wanted == STEP_TIMES) send_number(calls);
+    fwrite(times, sizeof *times, calls * width, stdout);
   }
   free(times);
   for (size_t i = 0; i < count; i++) free(buffers[i]);
+}
+
+static void measure(void) {
+  enum qc_peak peak = receive_number();
+  double rate = interface->measure(session, peak, receive_number());
+  begin_answer(QCOMPILE_OK, sizeof rate);
+  fwrite(&rate, sizeof rate, 1, stdout);
 }
 
 static void *exit_on_hangup(void *unused) {
@@ -152,6 +162,7 @@ int main(void) {
     switch (receive_number()) {
       case LOAD: load(); break;
       case CALL: call(); break;
+      case MEASURE: measure(); break;
       default: errx(1, "unknown request");
     }
   }

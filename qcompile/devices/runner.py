@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from qcompile.devices.channel import Channel, EndedError
-from qcompile.devices.device import Device, DeviceError, LoadedModel
+from qcompile.devices.device import Device, DeviceError, LoadedModel, Peak
 from qcompile.runtime import LoadError, Port, Signature, call_error, describe, thread_count
 
 _GREETING = b"qcompile runner\n"
@@ -22,6 +22,15 @@ _GREETING = b"qcompile runner\n"
 class _Request(IntEnum):
     LOAD = 1
     CALL = 2
+    MEASURE = 3
+
+
+class _Answer(IntEnum):
+    """What a call is asked for."""
+
+    CALL_TIMES = 0
+    OUTPUTS = 1
+    STEP_TIMES = 2
 
 
 class RunnerDevice(Device):
@@ -114,7 +123,7 @@ class _RunnerModel:
         self.level = answer[16:].decode(errors="replace")
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        ports, answer = self._call(inputs, 0, 1, with_outputs=True)
+        ports, answer = self._call(inputs, 0, 1, _Answer.OUTPUTS)
         outputs, offset = {}, 0
         for port in ports:
             flat = np.frombuffer(answer, port.dtype, math.prod(port.shape), offset)
@@ -123,18 +132,33 @@ class _RunnerModel:
         return outputs
 
     def time(self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int) -> list[float]:
-        _, answer = self._call(inputs, seconds, fewest, with_outputs=False)
+        _, answer = self._call(inputs, seconds, fewest, _Answer.CALL_TIMES)
         return [nanoseconds / 1e9 for (nanoseconds,) in struct.iter_unpack("<Q", answer)]
 
-    def _call(
-        self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int, with_outputs: bool
-    ) -> tuple[Sequence[Port], bytearray]:
+    def time_steps(
+        self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int
+    ) -> np.ndarray:
+        _, answer = self._call(inputs, seconds, fewest, _Answer.STEP_TIMES)
+        (calls,) = struct.unpack_from("<Q", answer)
+        return np.frombuffer(answer, "<i8", offset=8).reshape(calls, -1) / 1e9
+
+    def peak(self, what: Peak, buffer_bytes: int = 0) -> float:
+        self._expect_held()
+        _, answer = self._device.ask([_Request.MEASURE, what, buffer_bytes], [])
+        return float(struct.unpack("<d", answer)[0])
+
+    def _expect_held(self) -> None:
         if not self._device.holds(self):
             raise DeviceError(f"{self._device.name} no longer holds this model; load it again")
+
+    def _call(
+        self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int, wanted: _Answer
+    ) -> tuple[Sequence[Port], bytearray]:
+        self._expect_held()
         arrays = [np.asarray(value) for value in self._signature.in_order(inputs)]
         variant = self._signature.variant_for(arrays)
         sizes = [math.prod(p.shape) * p.dtype.itemsize for p in variant.inputs + variant.outputs]
-        request = [_Request.CALL, variant.index, round(seconds * 1e9), fewest, with_outputs]
+        request = [_Request.CALL, variant.index, round(seconds * 1e9), fewest, wanted]
         request += [len(arrays), len(sizes), *sizes]
         status, answer = self._device.ask(request, [array.tobytes() for array in arrays], seconds)
         if status:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import tvm
@@ -21,6 +21,8 @@ from qcompile.graph import (
     value_of,
     with_operands,
 )
+from qcompile.layers import Layer
+from qcompile.passes.layer_facts import describe_group, with_layers
 from qcompile.schedules import RULES, lower_as, lower_group
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
@@ -30,16 +32,6 @@ from qcompile.targets import Target
 
 # Larger constants count as equal only if they are the same object.
 _COMPARED_BYTES = 2**16
-
-
-@dataclass(frozen=True)
-class Layer:
-    """How a group that runs in every call is computed."""
-
-    tensor: str
-    method: str
-    scalar: str  # why it is not vectorized; empty if it is
-    tuned: bool | None = None  # whether its choice fitted; None if it has none
 
 
 def lower_groups(
@@ -70,7 +62,7 @@ def lower_groups(
                 lowered[var] = program.builder.emit(with_operands(value, operands))
         results = [lowered.get(result, result) for result in results_of(main)]
         entry = program.builder.function(results, main.attrs)
-        return tvm.IRModule({**program.functions, "main": entry})
+        return tvm.IRModule({**program.functions, "main": with_layers(entry, lowerings.layer_of)})
 
     return run
 
@@ -81,6 +73,7 @@ class _Lowerings:
     def __init__(self, program: Program, choices: Mapping[str, Choice]) -> None:
         self._program = program
         self._choices = choices
+        self.layer_of: dict[relax.Expr, Layer] = {}
         self._known: dict[Hashable, tuple[relax.Function, Layer]] = {}
 
     def lower(
@@ -99,6 +92,7 @@ class _Lowerings:
             if not isinstance(value, relax.Tuple):
                 operands = [values.get(operand, operand) for operand in operands_of(value)]
                 values[var] = self._program.builder.emit(with_operands(value, operands))
+                self.layer_of[values[var]] = layers[-1]
         return [values.get(result, result) for result in results_of(calls)]
 
     def _outlined(
@@ -121,7 +115,7 @@ class _Lowerings:
         lowered = lowered or lower_group(group, program)
         views = [program.view(x, shape_of(old)) for x, old in zip(lowered.results, group.results)]
         slow = RULES[type(program.target)].slow_reason(group, program.target)
-        layer = Layer(group.results[0].name, lowered.method, slow, tuned)
+        layer = replace(describe_group(function), method=lowered.method, scalar=slow, tuned=tuned)
         return program.builder.function(views), layer
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from qcompile import cli
-from qcompile.cli import bench
 from qcompile.targets import builtin_targets, find_target
+from qcompile.tools import bench
 from tests.library.lowered import affine, ramp, write
 from tests.library.programs import python, run
 
@@ -99,10 +99,11 @@ def test_running_a_library_does_not_import_the_compiler(tmp_path, library):
     script = """
 import sys
 sys.modules.update(tvm=None, tvm_ffi=None, onnx=None)
-from qcompile.cli import bench, main
+from qcompile.cli import main
+from qcompile.tools import bench
 bench.SECONDS = bench.WARM_UP_SECONDS = 0
 library, inputs, outputs = sys.argv[1:]
-commands = ["run", library, inputs, "-o", outputs], ["bench", library], ["targets"]
+commands = ["run", library, inputs, "-o", outputs], ["bench", library, "--per-layer"], ["targets"]
 sys.exit(any(map(main, commands)))
 """
     assert python(script, library, tmp_path / "in.npz", tmp_path / "out.npz").returncode == 0

@@ -8,7 +8,7 @@ import pytest
 
 import qcompile
 from benchmarks import gpu_pack
-from qcompile.cli.bench import random_inputs
+from qcompile.devices import random_inputs
 from tests.cuda.conftest import TARGET
 from tests.library.programs import ROOT
 from tests.models.test_detection import DETECTORS, detector, random_scene, with_ties

@@ -13,7 +13,7 @@ from qcompile.compiler import lower
 from qcompile.graph import GraphBuilder, State, constant
 from qcompile.targets import features, find_target
 from tests.cuda.conftest import SM, TARGET
-from tests.library.programs import run
+from tests.library.programs import ROOT, run
 
 pytestmark = pytest.mark.xdist_group("cuda")
 
@@ -109,3 +109,15 @@ def test_without_a_driver(library):
 def test_it_links_only_glibc(library):
     needed = re.findall(r"library: \[(\w+)\.", run("readelf", "--dynamic", library).stdout)
     assert set(needed) <= {"libc", "libpthread", "libdl"}
+
+
+def test_each_layer_is_timed(stand_in, library):
+    code = """
+sys.path.insert(0, arguments[1])
+from qcompile.tools import bench
+bench.SECONDS = bench.WARM_UP_SECONDS = 0
+result = bench.bench(arguments[0], per_layer=True).as_dict()["variants"][1]["layers"]
+"""
+    rows = stand_in.evaluate(code, library, str(ROOT))
+    assert {row["op"] for row in rows} >= {"add", "min"}
+    assert all(row["median_ms"] > 0 and row["of_peak"] is None for row in rows)

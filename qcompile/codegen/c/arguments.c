@@ -1,4 +1,4 @@
-/* Checks the arguments of a call from C, and words the errors. */
+/* What callers see of any backend: checked arguments, worded errors and the one fixed symbol. */
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -98,3 +98,9 @@ qcompile_status qc_call_checked(qc_session *session, const qcompile_input *input
   }
   return qc_call(session, variant, buffers, error);
 }
+
+/* The one symbol that every library has, whatever its prefix. A program may link several libraries
+ * that define it, so none of them uses it itself. */
+__attribute__((visibility("default"))) const qc_interface qcompile_interface = {
+    &qc_model,       qc_open,       qc_share,      qc_close,      qc_call,   qc_clear_state,
+    qc_thread_count, qc_level_name, qc_step_count, qc_time_steps, qc_measure};

@@ -149,7 +149,7 @@ static qcompile_status pack_weights(qc_session *session, qcompile_error *error) 
       !map_arena(&arena, level->load_memory, session->threads))
     return no_memory(error);
   qc_memory memory = memory_of(session, arena, level->load_memory);
-  qc_pool_execute(session->pool, level->load, &memory);
+  qc_pool_execute(session->pool, level->load, &memory, NULL);
   unmap_region(arena);
   return QCOMPILE_OK;
 }
@@ -244,23 +244,31 @@ static qcompile_status finish(const qc_variant *variant, const qc_memory *memory
   return QCOMPILE_OK;
 }
 
-qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
-                        qcompile_error *error) {
+qcompile_status qc_time_steps(qc_session *session, int variant, void *const *buffers,
+                              int64_t *times, qcompile_error *error) {
   const qc_plan *level = session->level;
   qc_memory memory = memory_of(session, session->arena, level->run_memory);
   memory.caller = buffers;
   pthread_mutex_lock(&session->turn);
   qcompile_status status = start_workers(session, error); /* anew, after a fork */
   if (!status) {
-    qc_pool_execute(session->pool, level->variants[variant].routine, &memory);
+    qc_pool_execute(session->pool, level->variants[variant].routine, &memory, times);
     status = finish(&level->variants[variant], &memory, error);
   }
   pthread_mutex_unlock(&session->turn);
   return status;
 }
 
-/* The one symbol that every library has, whatever its prefix. A program may link several libraries
- * that define it, so none of them uses it itself. */
-__attribute__((visibility("default"))) const qc_interface qcompile_interface = {
-    &qc_model, qc_open,        qc_share,        qc_close,
-    qc_call,   qc_clear_state, qc_thread_count, qc_level_name};
+qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
+                        qcompile_error *error) {
+  return qc_time_steps(session, variant, buffers, NULL, error);
+}
+
+int qc_step_count(const qc_session *session, int variant) {
+  return session->level->variants[variant].routine.count;
+}
+
+double qc_measure(const qc_session *session, enum qc_peak peak, size_t bytes) {
+  if (peak == QC_BYTES) return qc_byte_rate(bytes);
+  return qc_multiply_add_rate(&session->level->probes[peak]);
+}

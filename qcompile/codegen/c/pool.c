@@ -18,7 +18,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "runtime.h"
@@ -60,9 +59,7 @@ static int64_t wait_a_moment(qc_wait *wait) {
     qc_cpu_relax();
     return 0;
   }
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  int64_t now = time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+  int64_t now = qc_now();
   if (!wait->since) wait->since = now;
   if (now - wait->since >= SPIN_NS) sched_yield();
   return now - wait->since;
@@ -145,23 +142,26 @@ static void *work(void *argument) {
   return NULL;
 }
 
-void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory) {
+static void run_step(qc_pool *pool, int index) {
+  const qc_step *step = &qc_model.steps[index];
+  if (step->extent == 1 || pool->count == 1)
+    return run_iterations(&pool->memory, step, 0, 0, step->extent);
+  uint64_t ticket = pool->first_ticket + index;
+  uint32_t due = atomic_load(&pool->done) + step->extent;
+  publish(pool, ticket);
+  for (int owner = 0; owner < pool->count && (!owner || atomic_load(&pool->done) != due); owner++)
+    due -= run_share(pool, ticket, step, owner, 0);
+  for (qc_wait wait = {0}; atomic_load(&pool->done) != due;) wait_a_moment(&wait);
+}
+
+void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory, int64_t *times) {
   uint64_t float_mode = qc_enter_float_mode();
   pool->memory = *memory;
   pool->first_ticket += qc_model.step_count;
-  uint32_t due = atomic_load(&pool->done);
-  for (int index = routine.first; index < routine.first + routine.count; index++) {
-    const qc_step *step = &qc_model.steps[index];
-    if (step->extent == 1 || pool->count == 1) {
-      run_iterations(memory, step, 0, 0, step->extent);
-      continue;
-    }
-    uint64_t ticket = pool->first_ticket + index;
-    publish(pool, ticket);
-    due += step->extent;
-    for (int owner = 0; owner < pool->count && (!owner || atomic_load(&pool->done) != due); owner++)
-      due -= run_share(pool, ticket, step, owner, 0);
-    for (qc_wait wait = {0}; atomic_load(&pool->done) != due;) wait_a_moment(&wait);
+  for (int i = 0; i < routine.count; i++) {
+    int64_t start = times ? qc_now() : 0;
+    run_step(pool, routine.first + i);
+    if (times) times[i] = qc_now() - start;
   }
   qc_leave_float_mode(float_mode);
 }

@@ -4,10 +4,18 @@
 #define QC_RUNTIME_H
 
 #include <stdbool.h>
+#include <time.h>
 
 #include "types.h"
 
-enum { QC_CACHE_LINE = 64, QC_MOST_THREADS = 1024 };
+enum { QC_CACHE_LINE = 64, QC_MOST_THREADS = 1024, QC_PROBE_BYTES = 4096 };
+
+/* In nanoseconds. */
+static inline int64_t qc_now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
 
 /* The model, as the compiler planned it. */
 
@@ -53,6 +61,15 @@ typedef struct {
   size_t shared, per_thread;
 } qc_arena_size;
 
+/* A loop of nothing but multiply-adds, over one buffer of QC_PROBE_BYTES. */
+typedef struct {
+  qc_stage *stage;
+  int64_t multiply_adds;
+} qc_probe;
+
+/* `Peak` in devices/device.py. */
+enum qc_peak { QC_INTEGERS, QC_FLOATS, QC_BYTES };
+
 /* The model as one kind of CPU runs it. */
 typedef struct {
   const char *name, *const *features;
@@ -63,6 +80,7 @@ typedef struct {
   size_t state_offset; /* in a context's arena */
   int32_t reset_count;
   const qc_copy *resets;
+  const qc_probe *probes; /* for QC_INTEGERS and QC_FLOATS */
 } qc_plan;
 
 typedef struct {
@@ -91,6 +109,12 @@ qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
 void qc_clear_state(qc_session *session);
 int qc_thread_count(const qc_session *session);
 const char *qc_level_name(const qc_session *session);
+int qc_step_count(const qc_session *session, int variant);
+/* A call that gives the nanoseconds of each step. */
+qcompile_status qc_time_steps(qc_session *session, int variant, void *const *buffers,
+                              int64_t *times, qcompile_error *error);
+/* What one core does in a second; 0 if that is unknown. `bytes` is the buffer's for QC_BYTES. */
+double qc_measure(const qc_session *session, enum qc_peak peak, size_t bytes);
 
 /* The type of `qcompile_interface`; `_Interface` in runtime.py. */
 typedef struct {
@@ -102,6 +126,9 @@ typedef struct {
   __typeof__(qc_clear_state) *clear_state;
   __typeof__(qc_thread_count) *thread_count;
   __typeof__(qc_level_name) *level_name;
+  __typeof__(qc_step_count) *step_count;
+  __typeof__(qc_time_steps) *time_steps;
+  __typeof__(qc_measure) *measure;
 } qc_interface;
 
 /* arguments.c */
@@ -134,7 +161,13 @@ void qc_pool_destroy(qc_pool *pool);
 bool qc_pool_start(qc_pool *pool);
 /* In the child of a fork, which has none of the workers. */
 void qc_pool_forget_workers(qc_pool *pool);
-void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory);
+/* `times` is NULL, or receives the nanoseconds of each step. */
+void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory, int64_t *times);
+
+/* peaks.c: both are per second, on one core. */
+
+double qc_multiply_add_rate(const qc_probe *probe);
+double qc_byte_rate(size_t bytes);
 
 /* cores.c */
 

@@ -306,13 +306,28 @@ static int replay(qc_session *session, int index, void *const *buffers, const ch
   return queue_copies(session, index, variant->copy_count, variant->copies, true);
 }
 
-qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
-                        qcompile_error *error) {
+/* Runs the steps again, one at a time, so each time includes a launch and a wait. */
+static int time_each_step(qc_session *session, int variant, int64_t *times) {
+  const qc_driver *cuda = &session->weights->cuda;
+  qc_routine routine = qc_model.levels->variants[variant].routine;
+  QC_TRY(cuda->cuStreamSynchronize(session->stream));
+  for (int i = 0; i < routine.count; i++) {
+    int64_t start = qc_now();
+    QC_TRY(queue_routine(session, variant, (qc_routine){routine.first + i, 1}));
+    QC_TRY(cuda->cuStreamSynchronize(session->stream));
+    times[i] = qc_now() - start;
+  }
+  return 0;
+}
+
+qcompile_status qc_time_steps(qc_session *session, int variant, void *const *buffers,
+                              int64_t *times, qcompile_error *error) {
   const char *refusal = NULL;
   int result = enter(session->weights);
   if (!result) {
     pthread_mutex_lock(&session->turn);
     result = replay(session, variant, buffers, &refusal);
+    if (times && !result) result = time_each_step(session, variant, times);
     pthread_mutex_unlock(&session->turn);
     leave(session->weights);
   }
@@ -320,6 +335,13 @@ qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
   return qc_driver_status(&session->weights->cuda, result, error);
 }
 
-__attribute__((visibility("default"))) const qc_interface qcompile_interface = {
-    &qc_model, qc_open,        qc_share,        qc_close,
-    qc_call,   qc_clear_state, qc_thread_count, qc_level_name};
+qcompile_status qc_call(qc_session *session, int variant, void *const *buffers,
+                        qcompile_error *error) {
+  return qc_time_steps(session, variant, buffers, NULL, error);
+}
+
+int qc_step_count(const qc_session *session, int variant) {
+  return qc_model.levels->variants[variant].routine.count;
+}
+
+double qc_measure(const qc_session *session, enum qc_peak peak, size_t bytes) { return 0; }

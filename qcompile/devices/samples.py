@@ -1,0 +1,21 @@
+"""Inputs for timing a library."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qcompile.runtime import Port
+
+
+def random_inputs(ports: Sequence[Port]) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(0)
+    return {port.name: _sample(port, random) for port in ports}
+
+
+def _sample(port: Port, random: np.random.Generator) -> np.ndarray:
+    if port.dtype.kind == "f":
+        return np.asarray(random.standard_normal(port.shape), port.dtype)
+    if port.dtype.kind in "iu" and port.dtype.itemsize <= 2:
+        limits = np.iinfo(port.dtype)
+        return np.asarray(random.integers(limits.min, limits.max + 1, port.shape), port.dtype)
+    return np.zeros(port.shape, port.dtype)  # wider integers are indices, of an unknown range

@@ -1,0 +1,50 @@
+"""What a library records of each layer. It is compressed, and not mapped when the library runs."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from qcompile.runtime import LoadError, read_json
+
+LAYERS_SECTION = ".qcompile.layers"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A fused group of ops that runs in every call."""
+
+    tensor: str  # the source's name of its first result
+    op: str = ""  # the first that is not elementwise, or else the first
+    ops: tuple[str, ...] = ()  # all, in order and each once
+    method: str = ""  # the schedule rule that took it
+    precision: str = ""  # the type of the operands that it multiplies, or else of its result
+    shape: tuple[int, ...] = ()  # of its first result, as stored: images have their channels last
+    multiply_adds: int = 0
+    moved_bytes: int = 0  # of its operands and results, each once and in the model's width
+    scalar: str = ""  # why it is not vectorized; empty if it is
+    tuned: bool | None = None  # whether its tuning record fitted; None if it has none
+    steps: int = 0  # parallel loops, or launches on a GPU
+    live_bytes: int = 0  # the most of the arena that is in use while it runs
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, object]) -> "Layer":
+        """Leaves out what a later version may have added."""
+        known = {name: stored[name] for name in cls.__dataclass_fields__ if name in stored}
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in known.items()})  # type: ignore[arg-type]
+
+
+def encode_layers(levels: Mapping[str, Sequence[Sequence[Layer]]]) -> bytes:
+    return zlib.compress(json.dumps(levels, default=asdict).encode(), 9)
+
+
+def read_layers(library: str | os.PathLike[str]) -> dict[str, list[list[Layer]]]:
+    """For each level by name and each variant, the layers in the order in which they run."""
+    try:
+        return {
+            level: [[Layer.from_json(layer) for layer in layers] for layers in variants]
+            for level, variants in read_json(library, LAYERS_SECTION, zlib.decompress).items()
+        }
+    except (zlib.error, AttributeError, TypeError):
+        raise LoadError(f"{library}: the library is truncated or damaged") from None

@@ -1,0 +1,195 @@
+"""`bench`: the time of a library's calls, and of each layer in them against the device's peak."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from qcompile.devices import LoadedModel, Peak, open_device, random_inputs
+from qcompile.layers import Layer, read_layers
+from qcompile.runtime import Port
+
+WARM_UP_SECONDS = 0.2
+SECONDS = 1.0
+FEWEST_CALLS = 5
+
+# Bandwidth is measured on buffers of these sizes at least and at most.
+_SMALLEST_BUFFER, _LARGEST_BUFFER = 2**13, 2**26
+
+
+@dataclass(frozen=True)
+class LayerTiming:
+    layer: Layer
+    median_ms: float
+    share: float  # of the time of all layers
+    of_peak: float | None  # the least time that the device allows, over the time taken
+    bound: str  # what sets that least time: "compute" or "memory"; empty if it is unknown
+
+
+@dataclass(frozen=True)
+class VariantTiming:
+    shapes: dict[str, list[int]]
+    calls: int
+    median_ms: float
+    min_ms: float
+    p90_ms: float
+    layers: tuple[LayerTiming, ...]  # in the order in which they run; empty unless asked for
+
+
+@dataclass(frozen=True)
+class Timing:
+    library: str
+    device: str
+    emulated: bool
+    level: str
+    threads: int
+    load_ms: float
+    variants: tuple[VariantTiming, ...]
+    # For all threads, as one core's times their number. None where they were not measured.
+    integer_multiply_adds_per_second: float | None
+    float_multiply_adds_per_second: float | None
+    bytes_per_second: dict[int, float]  # by the size of the buffer
+
+    def as_dict(self) -> dict[str, Any]:
+        result = asdict(self)
+        for variant in result["variants"]:
+            variant["layers"] = [row.pop("layer") | row for row in variant["layers"]]
+        return result
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        yield (
+            f"{self.library} on {self.device}: {self.level} kernels, "
+            f"loaded in {self.load_ms:.1f} ms, threads: {self.threads}"
+        )
+        if self.emulated:
+            yield "These times are meaningless: the CPU is emulated. Measure a board with ssh://."
+        if self.integer_multiply_adds_per_second and self.float_multiply_adds_per_second:
+            rates = [rate / 1e9 for rate in self.bytes_per_second.values()] or [0]
+            yield (
+                f"measured peak: {self.integer_multiply_adds_per_second / 1e9:.0f} G "
+                f"multiply-adds/s in integers, {self.float_multiply_adds_per_second / 1e9:.0f} G "
+                f"in floats, {min(rates):.0f} to {max(rates):.0f} GB/s by a layer's size"
+            )
+        for variant in self.variants:
+            shapes = ", ".join(f"{name!r} {shape}" for name, shape in variant.shapes.items())
+            yield (
+                f"{shapes}: median {variant.median_ms:.3f} ms, fastest {variant.min_ms:.3f} ms, "
+                f"90% within {variant.p90_ms:.3f} ms, {variant.calls} calls"
+            )
+            yield from _table(variant.layers)
+
+
+def bench(
+    library: str | os.PathLike[str],
+    *,
+    device: str = "local",
+    threads: int | None = None,
+    per_layer: bool = False,
+) -> Timing:
+    """Times each variant of `library` for a second, on random inputs.
+
+    `per_layer` adds a second of calls that read the clock after each step, and measures the peak.
+    """
+    with open_device(device) as where:
+        model = where.load(library, threads)
+        layers = read_layers(library)[model.level] if per_layer else [[] for _ in model.variants]
+        peaks = _Peaks(model, measured=per_layer and not where.emulated)
+        variants = tuple(
+            _time_variant(model, ports, own, peaks, where.emulated)
+            for (ports, _), own in zip(model.variants, layers)
+        )
+        return Timing(
+            library=str(library),
+            device=where.name,
+            emulated=where.emulated,
+            level=model.level,
+            threads=model.threads,
+            load_ms=model.load_seconds * 1000,
+            variants=variants,
+            integer_multiply_adds_per_second=peaks.rate(Peak.INTEGERS),
+            float_multiply_adds_per_second=peaks.rate(Peak.FLOATS),
+            bytes_per_second=dict(sorted(peaks.bandwidths.items())),
+        )
+
+
+class _Peaks:
+    def __init__(self, model: LoadedModel, measured: bool) -> None:
+        self.bandwidths: dict[int, float] = {}
+        self.rate: Callable[..., float | None] = cache(
+            lambda *what: (measured and model.peak(*what) * model.threads) or None
+        )
+
+    def floor(self, layer: Layer) -> tuple[float, str] | None:
+        """The fewest seconds that `layer` could take, and what sets them."""
+        size = min(max(layer.moved_bytes, _SMALLEST_BUFFER), _LARGEST_BUFFER)
+        size = 1 << size.bit_length() - 1
+        multiply_adds = self.rate(Peak.FLOATS if "float" in layer.precision else Peak.INTEGERS)
+        if not multiply_adds or not (bandwidth := self.rate(Peak.BYTES, size)):
+            return None
+        self.bandwidths[size] = bandwidth
+        computing, moving = layer.multiply_adds / multiply_adds, layer.moved_bytes / bandwidth
+        return max((computing, "compute"), (moving, "memory"))
+
+
+def _time_variant(
+    model: LoadedModel,
+    ports: Sequence[Port],
+    layers: Sequence[Layer],
+    peaks: _Peaks,
+    emulated: bool,
+) -> VariantTiming:
+    inputs = random_inputs(ports)
+    # An emulated call may take long, and more of them would tell no more.
+    effort = (0, 1) if emulated else (SECONDS, FEWEST_CALLS)
+    if not emulated:
+        model.time(inputs, WARM_UP_SECONDS, 1)
+    times = np.multiply(model.time(inputs, *effort), 1000)
+    return VariantTiming(
+        shapes={port.name: list(port.shape) for port in ports},
+        calls=len(times),
+        median_ms=float(np.median(times)),
+        min_ms=float(times.min()),
+        p90_ms=float(np.percentile(times, 90)),
+        layers=tuple(_by_layer(layers, model.time_steps(inputs, *effort), peaks)) if layers else (),
+    )
+
+
+def _by_layer(layers: Sequence[Layer], steps: np.ndarray, peaks: _Peaks) -> Iterator[LayerTiming]:
+    parts = np.split(steps, np.cumsum([layer.steps for layer in layers])[:-1], axis=1)
+    medians = [float(np.median(part.sum(axis=1))) for part in parts]
+    total = sum(medians) or 1
+    for layer, seconds in zip(layers, medians):
+        floor = peaks.floor(layer) if seconds else None
+        of_peak, bound = (floor[0] / seconds, floor[1]) if floor else (None, "")
+        yield LayerTiming(layer, 1000 * seconds, seconds / total, of_peak, bound)
+
+
+def _table(timings: Sequence[LayerTiming]) -> Iterator[str]:
+    numbers = "ms", "share", "of peak", "multiply-adds", "bytes"
+    rows = [(*numbers, "bound", "method", "op", "result", "tensor")] if timings else []
+    for each in timings:
+        layer = each.layer
+        rows.append(
+            (
+                f"{each.median_ms:.4f}",
+                f"{each.share:.1%}",
+                "" if each.of_peak is None else f"{each.of_peak:.0%}",
+                f"{layer.multiply_adds:,}",
+                f"{layer.moved_bytes:,}",
+                each.bound,
+                layer.method,
+                layer.op,
+                "x".join(map(str, layer.shape)),
+                repr(layer.tensor),
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        aligns = (str.rjust if i < len(numbers) else str.ljust for i in range(len(row)))
+        yield "  ".join(["", *(a(cell, w) for a, cell, w in zip(aligns, row, widths))]).rstrip()
