@@ -9,6 +9,14 @@ from filelock import FileLock
 from tests.onnx_models import corpus_file
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache of built code."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QCOMPILE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def large_models():
     """The folder of the corpus models that are too large to store. They are made once per user."""

@@ -1,14 +1,22 @@
 """From a scheduled function to machine code."""
 
+import json
+import struct
+from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
-from qcompile.codegen.stages import Kernel, split_stages
+from qcompile.codegen.cache import cached, key_of, source_key
+from qcompile.codegen.stages import Kernel, Launch, split_stages
 from qcompile.schedules.lowering import lowering
 from qcompile.targets import Target
+
+_BUILDER = key_of(source_key(__name__), tvm.__version__, tvm_ffi.__version__)
 
 
 def build_kernel(function: tirx.PrimFunc, target: Target) -> tvm.runtime.Module:
@@ -17,10 +25,31 @@ def build_kernel(function: tirx.PrimFunc, target: Target) -> tvm.runtime.Module:
 
 
 def write_kernel(function: tirx.PrimFunc, target: Target, path: Path) -> Kernel:
-    """Writes an object file whose symbols start with the file's stem."""
-    module, kernel = _build(function, target, path.stem)
-    module.write_to_file(str(path))
-    return kernel
+    """Writes an object file, from the cache if it is there. Equal kernels have equal symbols."""
+    key = key_of(_BUILDER, repr(target), *_spelled_out(function.without_attr("global_symbol")))
+
+    def build() -> bytes:
+        module, kernel = _build(function, target, f"kernel_{key[:24]}")
+        module.write_to_file(str(path))
+        return json.dumps(astuple(kernel)).encode() + b"\n" + path.read_bytes()
+
+    head, _, code = cached(key, build).partition(b"\n")
+    path.write_bytes(code)
+    launches, scratch_bytes = _as_tuples(json.loads(head))
+    return Kernel(tuple(Launch(*launch) for launch in launches), scratch_bytes)
+
+
+def _spelled_out(function: tirx.PrimFunc) -> list[str | bytes]:
+    """All of a function. Its JSON lacks only the bits of a NaN."""
+    parts = [tvm.ir.save_json(function)]
+    if "NaN" in parts[0]:
+        note = [(tirx.FloatImm, lambda number: parts.append(struct.pack("d", number.value)))]
+        tvm_ffi.structural_walk(function.body, note)
+    return parts
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _build(function: tirx.PrimFunc, target: Target, name: str) -> tuple[tvm.runtime.Module, Kernel]:

@@ -112,7 +112,8 @@ def _write_objects(
         probes = [(next(kernels).launches[0].symbol, p.multiply_adds) for p in probes_for(level)]
         plans.append(replace(plan, probes=tuple(probes)))
     (folder / "runtime.o").write_bytes(runtime.result())
-    return plans, ["runtime.o", *(path.name for path in paths)]
+    distinct = {path.read_bytes(): path.name for path in paths}  # equal ones have equal symbols
+    return plans, ["runtime.o", *distinct.values()]
 
 
 # For each kind of target: its plans, and the files to link, which it writes into the folder.

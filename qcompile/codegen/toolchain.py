@@ -6,13 +6,17 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
+from qcompile.codegen.cache import cached, key_of
 from qcompile.codegen.sources import C_FOLDER
 from qcompile.errors import CompileError
 
 GLIBC = "2.17"
 CPU_RUNTIME = tuple(sorted(source.name for source in C_FOLDER.glob("*.c")))
+
+_SOURCE = Path(__file__).read_bytes()
 
 # The oldest CPU of each architecture, because the runtime has to run in order to say that the
 # kernels cannot. Zig's own baseline for ARMv7 has NEON.
@@ -22,10 +26,8 @@ _BASELINES = {"armv7-linux-gnueabihf": ("arm-linux-gnueabihf", "baseline+vfp3d16
 @cache
 def runtime_object(triple: str, sources: tuple[str, ...] = CPU_RUNTIME) -> bytes:
     """The C runtime, which is the same for every model."""
-    with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
-        Path(name, "all.c").write_text("".join(f"#include <{s}>\n" for s in sources))
-        _cc(triple, ["-c", "-O2", "-D_GNU_SOURCE", "all.c", "-o", "runtime.o"], Path(name))
-        return Path(name, "runtime.o").read_bytes()
+    text = "".join(f"#include <{source}>\n" for source in sources)
+    return _built(triple, text, ["-c", "-O2"])
 
 
 def link(triple: str, files: Sequence[str], exports: Sequence[str], folder: Path) -> bytes:
@@ -38,9 +40,20 @@ def link(triple: str, files: Sequence[str], exports: Sequence[str], folder: Path
 
 def program(triple: str, source: Path) -> bytes:
     """The executable made of one C file."""
-    with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
-        _cc(triple, ["-O1", "-s", "-D_GNU_SOURCE", str(source), "-o", "program"], Path(name))
-        return Path(name, "program").read_bytes()
+    return _built(triple, source.read_text(encoding="utf-8"), ["-O1", "-s"])
+
+
+def _built(triple: str, text: str, options: Sequence[str]) -> bytes:
+    """What Zig makes of C that includes only the system's files and the runtime's."""
+
+    def build() -> bytes:
+        with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
+            Path(name, "main.c").write_text(text, encoding="utf-8")
+            _cc(triple, [*options, "-D_GNU_SOURCE", "main.c", "-o", "main.o"], Path(name))
+            return Path(name, "main.o").read_bytes()
+
+    included = (path.read_bytes() for path in sorted(C_FOLDER.rglob("*.[ch]")))
+    return cached(key_of(_SOURCE, version("ziglang"), triple, text, *options, *included), build)
 
 
 def _cc(triple: str, arguments: Sequence[str], folder: Path) -> None:

@@ -42,7 +42,7 @@ import sys
 from tests.library.lowered import affine, write
 write(sys.argv[1], affine(4), affine(7), options={"rounding": "fp32"})
 """
-    python(script, tmp_path / "model.so")
+    python(script, tmp_path / "model.so", environment={"QCOMPILE_CACHE": "off"})
     assert contents(tmp_path) == contents(library.parent)
 
 

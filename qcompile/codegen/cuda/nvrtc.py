@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
+from qcompile.codegen.cache import cached, key_of, source_key
 from qcompile.errors import CompileError
 
 PACKAGE = "nvidia-cuda-nvrtc-cu12"
 
 # Each float operation rounds once, as IEEE 754 says, and subnormals are kept.
 _EXACT = "--fmad=false", "--prec-div=true", "--prec-sqrt=true", "--ftz=false"
+
+_SOURCE = source_key(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,17 @@ def library() -> ctypes.CDLL:
 
 
 def compile_image(source: str, capability: int) -> Image:
+    def build() -> bytes:
+        image = _compile(source, capability)
+        return b"\0".join([image.log.encode(), image.ptx, image.cubin])
+
+    library()  # which says so if the package is missing
+    key = key_of(_SOURCE, metadata.version(PACKAGE), str(capability), source)
+    log, ptx, cubin = cached(key, build).split(b"\0", 2)
+    return Image(cubin, ptx, log.decode())
+
+
+def _compile(source: str, capability: int) -> Image:
     nvrtc, program = library(), c_void_p()
 
     def fetch(part: str) -> bytes:

@@ -1,0 +1,111 @@
+"""Keeps built code on disk, from one compile to the next.
+
+An entry is a file that is named by the hash of all that its content depends on, and starts with a
+checksum. So entries never change or need a lock, and a damaged one is built again. The cache is
+never a reason to fail: whatever cannot be read or written is done without.
+"""
+
+import ast
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+VARIABLE = "QCOMPILE_CACHE"
+MOST_BYTES = 2**27
+
+_PACKAGE = Path(__file__).parents[1]
+_CHECKSUM_BYTES = 32
+_OUR_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")  # an entry, or a draft of one
+
+_bytes_until_trim = 0
+
+
+def key_of(*parts: str | bytes) -> str:
+    digests = (hashlib.sha256(p.encode() if isinstance(p, str) else p).digest() for p in parts)
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def source_key(module: str) -> str:
+    """Stands for the code of a module of ours, and of those that it imports, however indirectly.
+
+    Take it at import, when the files still hold the code that runs.
+    """
+    texts: dict[Path, bytes] = {}
+    waiting = [module]
+    while waiting:
+        package, *inner = waiting.pop().split(".")
+        stem = _PACKAGE.joinpath(*inner)
+        for path in (stem.with_suffix(".py"), stem / "__init__.py"):
+            if package == "qcompile" and path not in texts and path.is_file():
+                texts[path] = path.read_bytes()
+                waiting += _imported_by(texts[path])
+    # An installation without source cannot be told from another, so it shares nothing.
+    return key_of(*texts.values()) if texts else secrets.token_hex()
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """What `build` returns, or returned earlier for the same key."""
+    if (folder := _folder()) is None:
+        return build()
+    with suppress(OSError):
+        entry = (folder / key).read_bytes()
+        if entry[:_CHECKSUM_BYTES] == _checksum(key, data := entry[_CHECKSUM_BYTES:]):
+            with suppress(OSError):
+                os.utime(folder / key)
+            return data
+    data = build()
+    with suppress(OSError):
+        _store(folder, key, _checksum(key, data) + data)
+    return data
+
+
+def _imported_by(source: bytes) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def _folder() -> Path | None:
+    if setting := os.environ.get(VARIABLE):
+        return None if setting == "off" else Path(setting)
+    with suppress(RuntimeError):  # there is no home
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qcompile"
+    return None
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    return bytes.fromhex(key_of(key, data))
+
+
+def _store(folder: Path, key: str, entry: bytes) -> None:
+    global _bytes_until_trim
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = folder / f"{key}.{secrets.token_hex(8)}"
+    try:
+        draft.write_bytes(entry)
+        draft.replace(folder / key)
+    finally:
+        draft.unlink(missing_ok=True)
+    _bytes_until_trim -= len(entry)
+    if _bytes_until_trim < 0:
+        _bytes_until_trim = MOST_BYTES // 8
+        _trim(folder, MOST_BYTES - _bytes_until_trim)
+
+
+def _trim(folder: Path, room: int) -> None:
+    """Keeps the entries that were used last, and any file that is not ours."""
+    found = []
+    for path in folder.iterdir():
+        with suppress(OSError):  # another compile may be trimming too
+            if _OUR_FILE.fullmatch(path.name):
+                status = path.stat()
+                found.append((status.st_mtime_ns, status.st_size, path))
+    for _, size, path in sorted(found, reverse=True):
+        if (room := room - size) < 0:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,110 @@
+"""The cache of built code: it is used, it is never stale, and it is never a reason to fail."""
+
+import errno
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import qcompile
+from qcompile.codegen import cache, kernels
+from tests.library.lowered import Lowered, affine, ramp, write
+from tests.library.programs import ROOT
+
+KEY = cache.key_of("a")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_second_compile_builds_nothing_and_gives_the_same_bytes(tmp_path, folder, monkeypatch):
+    def library():
+        write(tmp_path / "m.so", affine())
+        return (tmp_path / "m.so").read_bytes()
+
+    with monkeypatch.context() as patch:
+        patch.setenv(cache.VARIABLE, "off")
+        patch.chdir(tmp_path)
+        uncached = library()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.h", "m.so"]
+    assert library() == uncached
+    monkeypatch.setattr(kernels, "codegen_build", None)
+    assert library() == uncached
+
+
+def test_a_kernel_that_differs_in_one_bit_is_built_anew(tmp_path, folder):
+    for factor in (1.5, 1.5 + 2**-23):
+        graph = Lowered()
+        y = graph.map(lambda a, f=factor: a * f, graph.input("x", (4,), "float32"))
+        write(tmp_path / "m.so", graph.module({"y": y}))
+        assert qcompile.load(tmp_path / "m.so")(ramp(4))[1] == factor
+
+
+def test_the_key_follows_the_lowerings_source_but_not_a_templates(tmp_path, monkeypatch):
+    package = shutil.copytree(ROOT / "qcompile", tmp_path / "qcompile")
+    monkeypatch.setattr(cache, "_PACKAGE", package)
+
+    def changes_with(name):
+        before = cache.source_key(kernels.__name__)
+        with (package / name).open("a") as file:
+            file.write("# changed\n")
+        return cache.source_key(kernels.__name__) != before
+
+    for name in ("codegen/kernels", "codegen/stages", "schedules/strips", "targets/profile"):
+        assert changes_with(f"{name}.py"), name
+    assert not changes_with("frontends/onnx/source.py")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"]
+)
+def test_a_damaged_entry_is_replaced(folder, damage):
+    cache.cached(KEY, lambda: b"code")
+    (folder / KEY).write_bytes(damage((folder / KEY).read_bytes()))
+    assert cache.cached(KEY, lambda: b"code") == cache.cached(KEY, None) == b"code"
+
+
+def test_a_folder_that_cannot_be_written(folder):
+    folder.write_text("a file is in the way")
+    assert cache.cached(KEY, lambda: b"code") == b"code"
+
+
+def test_a_full_disk_leaves_no_draft(folder, monkeypatch):
+    def write_nothing(path, _):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_nothing)
+    assert cache.cached(KEY, lambda: b"code") == b"code"
+    assert not list(folder.iterdir())
+
+
+def test_writers_and_trimmers_at_once(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 50_000)
+    monkeypatch.setattr(cache, "_bytes_until_trim", 0)
+
+    def fetch(number):
+        data = bytes([number % 11]) * 10_000
+        return cache.cached(cache.key_of(data), lambda: data) == data
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(fetch, range(500)))
+
+
+def test_the_entries_used_last_are_kept_within_the_limit(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_BYTES", 8000)
+    monkeypatch.setattr(cache, "_bytes_until_trim", 0)
+    cache.cached(KEY, lambda: b"often used")
+    (folder / "notes").write_text("not ours")
+    os.utime(folder / "notes", (0, 0))
+    for number in range(30):
+        cache.cached(key := cache.key_of(str(number)), lambda: bytes(900))
+        os.utime(folder / key, (number, number))
+        assert cache.cached(KEY, None) == b"often used"
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= 8000
+    assert (folder / "notes").exists()
