@@ -24,6 +24,7 @@ from qcompile.passes.integer_products import NAME as INTEGER_PRODUCTS
 from qcompile.passes.lower import lower_groups
 from qcompile.passes.pipeline import optimize
 from qcompile.passes.rewrite import Refusal
+from qcompile.passes.short_roundings import shorten_roundings
 from qcompile.report import Remark, Report, multiply_adds
 from qcompile.targets import Target, find_target
 
@@ -116,7 +117,7 @@ def compile(
 
 def lower(graph: tvm.IRModule, target: Target, threads: int, layers: list[Layer]) -> tvm.IRModule:
     """An optimized graph as calls of scheduled kernels."""
-    return lower_groups(target, threads, layers)(fuse_groups(graph))
+    return lower_groups(target, threads, layers)(fuse_groups(shorten_roundings()(graph)))
 
 
 def _remarks(refusals: Sequence[Refusal], rewrite: str) -> tuple[Remark, ...]:

@@ -84,9 +84,10 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     )
     tiling = program.choose(space)
     channels = Channels(problem.geometry.outputs, tiling.block, tiling.vectors * operands.dot.lanes)
-    packed = _pack(group, program, operands, channels, runs)
+    start = epilogue.start_of(group, operands)
+    packed = _pack(group, program, operands, channels, runs, start.values is None)
     kernel = group.kernel(program, "contraction")
-    outputs = _declare(group, kernel, operands, runs, tiling, channels, packed)
+    outputs = _declare(group, kernel, operands, runs, tiling, channels, packed, start)
     staged = _needs_staging(operands, runs)
     schedule = partial(_schedule, program.target, operands, tiling, staged, len(outputs))
     return Lowered(kernel.call(outputs, schedule, (tiling, operands.dot)), operands.dot.name)
@@ -98,7 +99,12 @@ def _needs_staging(operands: Operands, runs: Runs) -> bool:
 
 
 def _pack(
-    group: Group, program: Program, operands: Operands, channels: Channels, runs: Runs
+    group: Group,
+    program: Program,
+    operands: Operands,
+    channels: Channels,
+    runs: Runs,
+    with_sums: bool,
 ) -> Packed:
     inputs = runs.geometry.group_inputs
 
@@ -109,7 +115,7 @@ def _pack(
         tap = row, run + position // inputs, position % inputs
         return zero_beyond(position, runs.length, operands.weight(kernel, weights, output, *tap))
 
-    return pack(group, program, operands, channels, runs.steps, term)
+    return pack(group, program, operands, channels, runs.steps, term, with_sums=with_sums)
 
 
 def _declare(
@@ -120,6 +126,7 @@ def _declare(
     tiling: Tiling,
     channels: Channels,
     packed: Packed,
+    start: epilogue.Start,
 ) -> list[te.Tensor]:
     problem, dot, geometry = operands.problem, operands.dot, runs.geometry
     window, per_image = geometry.window, geometry.rows // tiling.rows
@@ -151,13 +158,16 @@ def _declare(
 
     shape = bands, channels.blocks, *runs.steps[:2], padded_pixels, runs.steps[2] * dot.depth
     codes = register_tile.held(dot, shape, operand)
+    firsts = start.laid_out(channels)
 
     def dots(band: ir.Expr, p: ir.Expr, block: ir.Expr, panel: ir.Expr, lane: ir.Expr) -> ir.Expr:
         r, s, step, k = axes = [te.reduce_axis((0, n)) for n in (*runs.steps, dot.depth)]
         weights = problem.weight_set(band // per_image)
         word = kernel.read(packed.words)(weights, block, panel, r, s, step, lane)
         code = codes(band, block, r, s, p, step * dot.depth + k)
-        return te.sum(code.astype(dot.sum_type) * dot.part(word, k, dot.w_type), axes)
+        term = code.astype(dot.sum_type) * dot.part(word, k, dot.w_type)
+        first = None if firsts is None else kernel.read(firsts)(block, panel, lane)
+        return epilogue.sum_from(first, term, axes)
 
     raw = compute((bands, padded_pixels, *channels.shape), dots, "dots")
     if not operands.centers_weights:
@@ -168,7 +178,7 @@ def _declare(
     def total(band: ir.Expr, p: ir.Expr, block: ir.Expr, c: ir.Expr) -> ir.Expr:
         weights, pixel = problem.weight_set(band // per_image), band * pixels + p
         value = sums(band, p, block, c)
-        if not problem.is_float:
+        if packed.sums is not None:
             value -= epilogue.zero_point_term(kernel, operands, packed, pixel, weights, block, c)
         if not operands.centers_weights:
             of_window = kernel.read(of_windows, (bands * pixels, geometry.groups))
@@ -183,6 +193,7 @@ def _declare(
         lambda band, p, block, c: epilogue.index_of(
             group, band * pixels + p, block * channels.block + c
         ),
+        step=start.step,
     )
 
 

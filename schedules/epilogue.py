@@ -1,11 +1,14 @@
 """From a template's raw dot products to its group's results."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from tvm import ir, s_tir, te
+import numpy as np
+from tvm import ir, relax, s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV
 
-from qcompile.graph import shape_of
+from qcompile import ops
+from qcompile.graph import constant, op_name, operands_of, shape_of
 from qcompile.ops.registry import compute, extents
 from qcompile.schedules import generic
 from qcompile.schedules.group import Group
@@ -16,6 +19,67 @@ from qcompile.schedules.packing import Channels, Packed
 from qcompile.schedules.problem import Geometry
 from qcompile.schedules.strips import vectorize
 from qcompile.targets import Target
+
+
+@dataclass(frozen=True)
+class Start:
+    """The values that sums start from, in place of work on each finished one.
+
+    They are the bias less zx' times the sum of w'. Without them, sums start from zero.
+    """
+
+    values: np.ndarray | None = None  # int32, for each output channel
+    step: relax.Var | None = None  # that adds the bias, if there is one
+
+    def laid_out(self, channels: Channels) -> relax.Expr | None:
+        """As [block, panel, position]. The channels repeat if there are more of them."""
+        if self.values is None:
+            return None
+        blocks = np.resize(self.values, (channels.blocks, channels.block))
+        padding = channels.panels * channels.panel - channels.block
+        return constant(np.pad(blocks, ((0, 0), (0, padding))).reshape(channels.shape))
+
+
+def start_of(group: Group, operands: Operands) -> Start:
+    """Has values if the weights and the zero points are literal, and the same for every pixel."""
+    known = [group.known_value(operand) for operand in group.operands[1:]]
+    if operands.problem.is_float or operands.problem.geometry.weight_sets > 1:
+        return Start()
+    w, x_zero, w_zero = known
+    if w is None or x_zero is None or w_zero is None or x_zero.size > 1:
+        return Start()
+    outputs, terms = group.shape[-1], operands.problem.geometry.terms
+    by_output = w.reshape(outputs, terms) if group.op == ops.CONV2D else w.reshape(terms, outputs).T
+    shifts = w_zero.ravel() if operands.centers_weights else _shift(w, operands.dot.w_type)
+    w_sums = by_output.sum(1, np.int64) - terms * np.asarray(shifts, np.int64)
+    values = (_shift(x_zero, operands.code_type) - x_zero.item()) * w_sums
+    step, bias = _bias_of(group)
+    return Start((values + bias).astype(np.int32), step)
+
+
+def _shift(codes: np.ndarray, dtype: str) -> int:
+    """What codes lose in their move to that type of byte."""
+    return np.iinfo(codes.dtype).min - np.iinfo(dtype).min
+
+
+def _bias_of(group: Group) -> tuple[relax.Var | None, np.ndarray | int]:
+    readers = [var for var, call in group.steps.items() if group.anchor in operands_of(call)]
+    if len(readers) != 1 or group.anchor in group.results:
+        return None, 0
+    call = group.steps[readers[0]]
+    if op_name(call) != "relax.add" or call.args[1] in group.steps:
+        return None, 0
+    bias = group.known_value(call.args[1])
+    if bias is None or any(extent > 1 for extent in bias.shape[:-1]):
+        return None, 0
+    return readers[0], bias.ravel()
+
+
+def sum_from(first: ir.Expr | None, term: ir.Expr, axes: Sequence[tirx.IterVar]) -> ir.Expr:
+    """`te.sum`, starting from `first` if there is one."""
+    if first is None:
+        return te.sum(term, axes)
+    return te.comm_reducer(lambda a, b: a + b, lambda _: first, "sum")(term, axes)
 
 
 def store_tiles(dots: te.Tensor) -> te.Tensor:

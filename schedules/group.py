@@ -91,18 +91,20 @@ class Group:
         anchor: Callable[..., ir.Expr] | None,
         locate: Callable[..., Index] = lambda *i: i,
         reshape: Callable[[Shape], Shape] = lambda shape: shape,
+        step: relax.Var | None = None,
     ) -> list[te.Tensor]:
         """The results, as tensors of shape `view` that are named result0, result1 and so on.
 
         At an index of the view, `anchor` gives the anchor's value, and `locate` the index at which
-        to read the other operands, whose shapes go through `reshape` first.
+        to read the other operands, whose shapes go through `reshape` first. With `step`, it gives
+        that step's value, which must be the anchor's only reader.
         """
         finished: dict[relax.Var, te.Tensor] = {}
 
         def element(*i: ir.Expr) -> ir.Expr:
             known = {var: tensor(*i) for var, tensor in finished.items()}
             if anchor is not None:
-                known[self.anchor] = anchor(*i)
+                known[self.anchor if step is None else step] = anchor(*i)
             return self.evaluate(
                 kernel,
                 self.results[len(finished)],

@@ -32,6 +32,16 @@ def extent_of(sch: s_tir.Schedule, loop: LoopRV) -> int:
     return int(sch.get(loop).extent)
 
 
+def decompose(sch: s_tir.Schedule, block: SBlockRV, loop: LoopRV) -> SBlockRV:
+    """`decompose_reduction`, which leaves it on record that the rest reads the first values."""
+    first = sch.get(block).init.value
+    start = sch.decompose_reduction(block, loop)
+    if isinstance(first, ir.TensorLoad):
+        reads = [region.source for region in sch.get(block).reads]
+        sch.unsafe_hide_buffer_access(block, "read", [reads.index(first.source)])
+    return start
+
+
 def cuts_of(sch: s_tir.Schedule, block: SBlockRV, axis: int) -> list[int]:
     """The positions along `axis` at which a block's expression is pieced together."""
     body = sch.get(block)

@@ -7,7 +7,13 @@ from tvm import s_tir, tirx
 from tvm.tirx.transform import LowerIntrin
 
 from qcompile.schedules.arm.armv7_floats import exact_floats
-from qcompile.schedules.arm.peepholes import AARCH64, ARMV7, peepholes
+from qcompile.schedules.arm.peepholes import (
+    AARCH64,
+    ARMV7,
+    peepholes,
+    round_by_adding,
+    round_by_converting,
+)
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
 from qcompile.schedules.strips import cut_into_strips
 from qcompile.schedules.transposes import transpose_tiles
@@ -24,7 +30,7 @@ _FINISHING: dict[str, Callable[[int], list[tvm.transform.Pass]]] = {
         pack_saturations(size),
         shuffle_tables(size),
     ],
-    "aarch64": lambda _: [LowerIntrin(), *peepholes(AARCH64)],
+    "aarch64": lambda _: [LowerIntrin(), *peepholes(AARCH64), round_by_converting],
     "armv7": lambda _: [exact_floats, LowerIntrin(), *peepholes(ARMV7)],
 }
 
@@ -44,6 +50,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             s_tir.transform.CompactBufferAllocation(),
             s_tir.transform.LowerMatchBuffer(),
             s_tir.transform.LowerOpaqueBlock(),
+            *[round_by_adding] * (target.architecture == "armv7"),
             shorten_partial_tiles,
             transpose_tiles,
             cut_into_strips,

@@ -38,11 +38,13 @@ class Operands:
         limits, (low, high) = np.iinfo(self.dot.w_type), self.problem.weight_range
         return limits.min <= low and high <= limits.max
 
+    @property
+    def code_type(self) -> str:
+        """Of x' while it is one byte wide: unsigned, unless the instruction takes signed bytes."""
+        return "int8" if self.dot.x_type == "int8" else "uint8"
+
     def activation(self, code: ir.Expr) -> ir.Expr:
-        """x', still one byte wide: unsigned, unless the instruction takes signed bytes."""
-        if self.problem.is_float:
-            return code
-        return _as_byte_type(code, "int8" if self.dot.x_type == "int8" else "uint8")
+        return code if self.problem.is_float else _as_byte_type(code, self.code_type)
 
     def x_zero(self, kernel: Kernel, pixel: ir.Expr | int = 0) -> ir.Expr:
         return self.activation(self.problem.x_zero(kernel, pixel))

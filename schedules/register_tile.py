@@ -11,7 +11,7 @@ from tvm import ir, s_tir
 from qcompile.graph import Shape
 from qcompile.ops.registry import compute
 from qcompile.schedules.dot import Dot, broadcast_intrinsic, matrix_intrinsic
-from qcompile.schedules.loops import extent_of
+from qcompile.schedules.loops import decompose, extent_of
 
 
 def held(dot: Dot, shape: Shape, operand: Callable[..., ir.Expr]) -> Callable[..., ir.Expr]:
@@ -49,7 +49,7 @@ def schedule(sch: s_tir.Schedule, dot: Dot, step_loops: int, unroll: int = 1) ->
         sch.reorder(vector, row, *inner)
     sch.unroll(row)
     sch.unroll(vector)
-    start = sch.decompose_reduction(dots, first_step)
+    start = decompose(sch, dots, first_step)
     sch.vectorize(sch.fuse(*sch.get_loops(start)[-len(inner) :]))
     sch.tensorize(inner[0], matrix_intrinsic(dot) if dot.pixels > 1 else broadcast_intrinsic(dot))
     if (together := math.gcd(unroll, extent_of(sch, outer[-1]))) > 1:

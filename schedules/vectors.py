@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.target.codegen import llvm_lookup_intrinsic_id
 
 
 def peephole(name: str, kind: type, replace: Callable[[Any], ir.Expr]) -> tvm.transform.Pass:
@@ -58,6 +59,25 @@ def saturated(cast: tirx.Cast) -> ir.Expr | None:
             return None
         value = value.a
     return value
+
+
+def split_byte_offset(value: ir.Expr) -> tuple[ir.Expr, ir.Expr | None]:
+    """x and z, if `value` is x plus one byte z in all lanes, which can wait until x is int16."""
+    if isinstance(value, tirx.Add) and isinstance(value.b, tirx.Broadcast):
+        offset = value.b.value
+        if isinstance(offset, tirx.Cast) and str(offset.value.ty) in ("uint8", "int8"):
+            return value.a, offset.value.astype("int16")
+    return value, None
+
+
+def saturating_sum(vector: ir.Expr, offset: ir.Expr) -> ir.Expr:
+    offsets = tirx.Broadcast(offset, lane_count(vector))
+    return tirx.call_llvm_pure_intrin(str(vector.ty), "llvm.sadd.sat", vector, offsets)
+
+
+def calls_llvm(call: ir.Call, name: str) -> bool:
+    is_intrinsic = call.op.name.endswith("call_llvm_pure_intrin")
+    return is_intrinsic and int(call.args[0]) == llvm_lookup_intrinsic_id(f"llvm.{name}")
 
 
 def table_codes(load: ir.TensorLoad) -> ir.Expr | None:

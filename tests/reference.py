@@ -69,6 +69,12 @@ def _apply(call, arrays):
     return OPS[name](*arrays, **attributes)
 
 
+def _weighted_sum(offset, shift, *terms, dtype):
+    total = offset + sum(x.astype(np.int64) * weight for x, weight in zip(terms[::2], terms[1::2]))
+    limits = np.iinfo(str(dtype))
+    return np.clip(total.astype(np.int32) >> shift, limits.min, limits.max).astype(str(dtype))
+
+
 def _to_codes(steps, zero):
     limits = np.iinfo(zero.dtype)
     codes = np.rint(steps).astype(np.float64) + zero
@@ -332,7 +338,8 @@ OPS = {
     "qcompile.quantize_away": lambda steps, zero: _to_codes(_away(steps), zero),
     "qcompile.widen_half": lambda bits: bits.view(np.float16).astype(np.float32),
     "qcompile.dequantize": _dequantize,
-    "qcompile.requantize": lambda sums, scale, zero: _to_codes(np.float32(sums) * scale, zero),
+    "qcompile.requantize": lambda sums, by, zero, **_: _to_codes(np.float32(sums) * by, zero),
+    "qcompile.weighted_sum": _weighted_sum,
     "qcompile.fraction_product": _fraction_product,
     "qcompile.rounding_shift": _rounding_shift,
     "qcompile.leading_zeros": lambda x: _int32(32 - np.frexp(x.astype(np.uint32) * 1.0)[1]),

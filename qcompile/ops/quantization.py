@@ -4,6 +4,7 @@ Scales and zero points are operands that broadcast against the data, so per-tens
 run-time parameters are one case. A result's integer type is that of its zero point.
 """
 
+import numpy as np
 from tvm import ir, relax, te, tirx
 
 from qcompile.errors import CompileError
@@ -15,6 +16,7 @@ QUANTIZE = "qcompile.quantize"
 QUANTIZE_AWAY = "qcompile.quantize_away"
 DEQUANTIZE = "qcompile.dequantize"
 REQUANTIZE = "qcompile.requantize"
+WEIGHTED_SUM = "qcompile.weighted_sum"
 LOOKUP = "qcompile.lookup"
 WIDEN_HALF = "qcompile.widen_half"
 
@@ -41,6 +43,16 @@ def dequantize(codes: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> relax.
 def requantize(sums: relax.Expr, multiplier: relax.Expr, zero: relax.Expr) -> relax.Call:
     """saturate(even(f32(sums) * multiplier) + zero)"""
     return call_op(REQUANTIZE, sums, multiplier, zero)
+
+
+def weighted_sum(
+    offset: relax.Expr, shift: relax.Expr, *terms: relax.Expr, dtype: str
+) -> relax.Call:
+    """saturate(offset + sum(codes * weight) >> shift), where the int32 sum may wrap on its way.
+
+    `terms` are codes and their weights in turn.
+    """
+    return call_op(WEIGHTED_SUM, offset, shift, *terms, dtype=dtype)
 
 
 def lookup(codes: relax.Expr, table: relax.Expr) -> relax.Call:
@@ -80,11 +92,24 @@ def _dequantize_type(codes: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> 
     return shape_of(codes), "float32"
 
 
-def _requantize_type(sums: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> tuple[Shape, str]:
+def _requantize_type(
+    sums: relax.Expr, scale: relax.Expr, zero: relax.Expr, **_: object
+) -> tuple[Shape, str]:
     expect_dtype("the input", sums, *SUMS)
     expect_dtype("the zero point", zero, *CODES)
     _check_parameters(sums, scale, zero)
     return shape_of(sums), dtype_of(zero)
+
+
+def _weighted_sum_type(*operands: relax.Expr, dtype: str) -> tuple[Shape, str]:
+    return np.broadcast_shapes(*map(shape_of, operands)), str(dtype)
+
+
+def _weighted_sum(offset: ir.Expr, shift: ir.Expr, *terms: ir.Expr, dtype: str) -> ir.Expr:
+    total = offset.astype("uint32")
+    for codes, weight in zip(terms[::2], terms[1::2]):
+        total += codes.astype("int32").astype("uint32") * weight.astype("uint32")
+    return rounding.saturate(tirx.reinterpret("int32", total) >> shift, str(dtype))
 
 
 def _lookup_type(codes: relax.Expr, table: relax.Expr) -> tuple[Shape, str]:
@@ -121,4 +146,5 @@ define_op(QUANTIZE_AWAY, _quantize_away_type, elementwise(rounding.quantize_away
 define_op(QUANTIZE, _quantize_type, elementwise(rounding.quantize))
 define_op(DEQUANTIZE, _dequantize_type, elementwise(rounding.dequantize))
 define_op(REQUANTIZE, _requantize_type, elementwise(rounding.requantize))
+define_op(WEIGHTED_SUM, _weighted_sum_type, elementwise(_weighted_sum))
 define_op(LOOKUP, _lookup_type, elementwise(_lookup, whole=1))

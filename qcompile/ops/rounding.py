@@ -100,15 +100,19 @@ def clamp(x: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
     return larger(smaller(x, high), low)
 
 
+def nearest_steps(steps: ir.Expr) -> ir.Expr:
+    """The nearest int32, ties to even, up to a size of 2**17. Others and NaN land beyond that."""
+    # The lower bound keeps the sum positive and catches NaN; it also parts a product from the sum.
+    bits = tirx.reinterpret("int32", larger(f32(-(2**17)), steps) + f32(float(_MAGIC)))
+    return bits - int(_MAGIC.view(np.int32))
+
+
 def to_code(steps: ir.Expr, zero: ir.Expr) -> ir.Expr:
     """Rounds ties to even, adds `zero` and saturates to its 8- or 16-bit type.
 
     NaN gives the lowest code, as in ONNX Runtime.
     """
-    # The lower bound keeps the sum positive and catches NaN; it also parts a product from the sum.
-    bits = tirx.reinterpret("int32", larger(f32(-(2**17)), steps) + f32(float(_MAGIC)))
-    code = bits + (zero.astype("int32") - int(_MAGIC.view(np.int32)))
-    return saturate(code, scalar_type(zero))
+    return saturate(nearest_steps(steps) + zero.astype("int32"), scalar_type(zero))
 
 
 def quantize(x: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
@@ -138,9 +142,18 @@ def dequantize(code: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
     return product(centered(code, zero).astype("float32"), scale)
 
 
-def requantize(total: ir.Expr, multiplier: ir.Expr, zero: ir.Expr) -> ir.Expr:
-    """The `fp32` rounding of ONNX Runtime and XNNPACK: even(f32(total) * multiplier) + zero."""
-    return to_code(total.astype("float32") * multiplier, zero)
+def requantize(
+    total: ir.Expr, multiplier: ir.Expr, zero: ir.Expr, shrinks: bool = False
+) -> ir.Expr:
+    """The `fp32` rounding of ONNX Runtime and XNNPACK: even(f32(total) * multiplier) + zero.
+
+    If the multiplier `shrinks` an int32, the product needs no bounds before it is converted.
+    """
+    steps = total.astype("float32") * multiplier
+    if not shrinks:
+        return to_code(steps, zero)
+    nearest_integer = tirx.call_llvm_pure_intrin("int32", "llvm.lrint", steps)
+    return saturate(nearest_integer + zero.astype("int32"), scalar_type(zero))
 
 
 def truncate(x: ir.Expr, dtype: str) -> ir.Expr:

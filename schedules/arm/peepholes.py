@@ -7,8 +7,9 @@ from functools import partial
 import tvm
 from tvm import ir, tirx
 
-from qcompile.ops.rounding import let
+from qcompile.ops.rounding import let, nearest_steps
 from qcompile.schedules.vectors import (
+    calls_llvm,
     element_of,
     is_all,
     joined,
@@ -16,6 +17,8 @@ from qcompile.schedules.vectors import (
     peephole,
     pieces,
     saturated,
+    saturating_sum,
+    split_byte_offset,
     table_codes,
 )
 
@@ -53,15 +56,39 @@ def _narrow(neon: Neon, cast: tirx.Cast) -> ir.Expr:
     value, dtype = saturated(cast), element_of(cast)
     if value is None:
         return cast
+    value, offset = split_byte_offset(value)
     count, last = lane_count(cast), neon.narrow_to_unsigned if dtype == "uint8" else neon.narrow
 
     def to_halves(wide: ir.Expr) -> ir.Expr:
-        return joined([neon.call(neon.narrow, "int16x4", part) for part in pieces(wide, 4)], count)
+        parts = [neon.call(neon.narrow, "int16x4", part) for part in pieces(wide, 4)]
+        halves = joined(parts, count)
+        return halves if offset is None else saturating_sum(halves, offset)
 
     def to_bytes(halves: ir.Expr) -> ir.Expr:
         return joined([neon.call(last, f"{dtype}x8", part) for part in pieces(halves, 8)], count)
 
     return let(let(value, to_halves), to_bytes)
+
+
+def _convert(call: ir.Call) -> ir.Expr:
+    """LLVM would round and then convert."""
+    if not calls_llvm(call, "lrint") or lane_count(call) == 1:
+        return call
+
+    def converted(steps: ir.Expr) -> ir.Expr:
+        parts = [AARCH64.call("fcvtns", "int32x4", part) for part in pieces(steps, 4)]
+        return joined(parts, lane_count(call))
+
+    return let(call.args[-1], converted)
+
+
+def _round_by_adding(call: ir.Call) -> ir.Expr:
+    """ARMv7's vectors convert only toward zero."""
+    return nearest_steps(call.args[-1]) if calls_llvm(call, "lrint") else call
+
+
+round_by_converting = peephole("RoundByConverting", ir.Call, _convert)
+round_by_adding = peephole("RoundByAdding", ir.Call, _round_by_adding)
 
 
 def _widened(value: ir.Expr, dtype: str) -> ir.Expr | None:

@@ -18,6 +18,7 @@ struct __attribute__((aligned(16), may_alias)) int4 {
 extern "C" struct qc_index { unsigned x; } blockIdx, threadIdx;
 extern "C" void __syncthreads();
 
+static inline int __float2int_rn(float x) { return __builtin_lrintf(x); }
 static inline int __popc(unsigned x) { return __builtin_popcount(x); }
 
 static inline int __dp4a(int a, int b, int sum) {

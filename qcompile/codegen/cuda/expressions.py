@@ -112,6 +112,7 @@ class Expressions:
             return f"{_MATH[name]}{'f' * (dtype == 'float32')}({first})"
         return {
             "reinterpret": f"reinterpret<{TYPES[dtype]}>({first})",
+            "llvm.lrint": f"__float2int_rn({first})",
             "llvm.ctpop": f"__popc({first})",
             "llvm.arithmetic.fence": first,  # NVRTC is told to contract nothing
         }[name]

@@ -1,0 +1,90 @@
+"""Gives roundings with literal parameters a shorter form that has the same bits.
+
+    quantize(dequantize(a) + dequantize(b)) == saturate(a * ma + b * mb + offset >> shift)
+
+for bytes, and likewise for a difference or for one term. The integers are searched for, and kept
+only if they give the float result for every pair of codes. Scales that make exact ties have none.
+
+A requantization whose multipliers are all below 1 is marked: its product always fits an int32.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import constant, dtype_of, op_name, value_of
+from qcompile.ops.quantization import BYTES, weighted_sum
+from qcompile.ops.registry import call_op
+from qcompile.passes.evaluation import dequantized, quantized
+from qcompile.passes.rewrite import Rewriter, rule_pass, scalar_of
+
+_SIGNS = {"relax.add": (1, 1), "relax.subtract": (1, -1)}
+# Rounding errors of the float form put the weights that fit a few units from the ideal ones.
+_NUDGES = 0, 1, -1, 2, -2
+# Leaves room in an int32 for a zero point of 16 bits.
+_SHRINKS = 1 - 2**-10
+
+
+def shorten_roundings() -> tvm.transform.Pass:
+    return rule_pass("ShortenRoundings", _rule)
+
+
+def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+    if op_name(call) == ops.QUANTIZE and not graph.is_constant(call.args[0]):
+        return _in_integers(graph, call)
+    if op_name(call) == ops.REQUANTIZE and dtype_of(call.args[0]) == "int32":
+        multiplier = value_of(call.args[1])
+        if multiplier is not None and (np.abs(multiplier) < _SHRINKS).all():
+            return call_op(ops.REQUANTIZE, *call.args, shrinks=True)
+    return None
+
+
+def _literals(scale: relax.Expr, zero: relax.Expr) -> tuple[np.ndarray, np.ndarray] | None:
+    step, origin = scalar_of(scale), scalar_of(zero)
+    if step is None or origin is None or origin.dtype.name not in BYTES:
+        return None
+    return (step, origin) if 2**-60 < abs(step) < 2**60 else None
+
+
+def _in_integers(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+    real, result = call.args[0], _literals(*call.args[1:])
+    signs = _SIGNS.get(op_name(graph.producer(real)), (1,))
+    terms = [graph.match(x, ops.DEQUANTIZE) for x in graph.match(real, *_SIGNS) or [real]]
+    given = [known for term in terms if term and (known := _literals(*term[1:]))]
+    if result is None or len(given) < len(terms):
+        return None
+    codes = np.ix_(*(np.arange(256) + np.iinfo(zero.dtype).min for _, zero in given))
+    reals = sum(sign * dequantized(x, *known) for sign, x, known in zip(signs, codes, given))
+    ratios = [sign * float(scale) / float(result[0]) for sign, (scale, _) in zip(signs, given)]
+    # The most bits of fraction with which the total, before it saturates, fits an int32.
+    shift = 30 - math.floor(
+        math.log2(np.abs(reals).max() / abs(result[0]) + abs(int(result[1])) + 2)
+    )
+    if shift < 1 or not (found := _fit(codes, quantized(reals, *result), ratios, shift)):
+        return None
+    offset, *weights = (constant(np.int64(number).astype(np.int32)) for number in found)
+    operands = itertools.chain(*zip((term[0] for term in terms), weights))
+    return weighted_sum(offset, constant(shift, "int32"), *operands, dtype=dtype_of(call))
+
+
+def _fit(
+    codes: Sequence[np.ndarray], wanted: np.ndarray, ratios: Sequence[float], shift: int
+) -> list[int] | None:
+    """An offset and weights that take every combination of `codes` to what is `wanted`."""
+    limits, floors = np.iinfo(wanted.dtype), wanted.astype(np.int64) << shift
+    for nudges in itertools.product(_NUDGES, repeat=len(ratios)):
+        weights = [round(ratio * 2**shift) + nudge for ratio, nudge in zip(ratios, nudges)]
+        totals = sum(x * weight for x, weight in zip(codes, weights))
+        missing = floors - totals
+        # A saturated result bounds the offset on one side only.
+        offset = missing.max(where=wanted > limits.min, initial=missing.min())
+        totals += offset
+        exact = np.array_equal(np.clip(totals >> shift, limits.min, limits.max), wanted)
+        if exact and np.abs(totals).max() < 2**31:
+            return [int(offset), *weights]
+    return None
