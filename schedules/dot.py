@@ -38,6 +38,11 @@ class Dot:
         return 8 * self.word_bytes // self.bits
 
     @property
+    def per_register(self) -> float:
+        """Products for each register of sums."""
+        return self.lanes * self.depth / self.registers
+
+    @property
     def sum_type(self) -> str:
         return "float32" if self.x_type == "float32" else "int32"
 

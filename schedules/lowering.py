@@ -15,6 +15,7 @@ from qcompile.schedules.arm.peepholes import (
     round_by_converting,
 )
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
+from qcompile.schedules.prefetch import prefetch_panels
 from qcompile.schedules.strips import cut_into_strips
 from qcompile.schedules.transposes import transpose_tiles
 from qcompile.schedules.x86.high_products import interleave_high_products
@@ -64,6 +65,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             tirx.transform.StmtSimplify(),
             tirx.transform.RemoveNoOp(),
             s_tir.transform.RewriteUnsafeSelect(),
+            prefetch_panels,
             *_FINISHING[target.architecture](target.vector_bytes),
         ]
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from tvm import ir, relax, tirx
@@ -70,10 +70,21 @@ class Problem:
     w_zero: Callable[[Kernel, ir.Expr, ir.Expr], ir.Expr]  # weight set, output
     weight_set: Callable[[ir.Expr], ir.Expr | int]  # image
     weight_range: tuple[int, int]  # bounds on w - w_zero
+    known_weights: Callable[[], np.ndarray | None]  # w - w_zero as [output, row, column, input]
 
     @property
     def is_float(self) -> bool:
         return self.x_type == "float32"
+
+    @property
+    def largest_sum(self) -> int:
+        """A bound on the size of any sum, whatever the codes and their zero point are."""
+        weights = self.known_weights()
+        if weights is None:
+            return 255 * self.geometry.terms * max(map(abs, self.weight_range))
+        sizes, totals = (each.sum((1, 2, 3)) for each in (np.abs(weights), weights))
+        # The larger of the sums of a channel's positive and of its negative weights.
+        return 255 * int((sizes + np.abs(totals)).max()) // 2
 
 
 def problem_of(group: Group) -> Problem | None:
@@ -99,6 +110,14 @@ def _weight_range(group: Group) -> tuple[int, int]:
     return int(codes.min()) - int(zero.max()), int(codes.max()) - int(zero.min())
 
 
+def _known_weights(group: Group) -> np.ndarray | None:
+    """w - w_zero in the shape of w, if both are constants."""
+    values = [group.known_value(tensor) for tensor in group.operands[1::2]]
+    if len(values) < 2 or values[0] is None or values[1] is None:
+        return None
+    return values[0].astype(np.int16) - values[1]
+
+
 def _convolution(group: Group) -> Problem:
     x, w, *zeros = group.operands
     images, height, width, inputs = shape_of(x)
@@ -116,6 +135,7 @@ def _convolution(group: Group) -> Problem:
         w_zero=lambda kernel, _, output: _zero(kernel, zeros, 1, [output, 0, 0, 0]),
         weight_set=lambda _: 0,
         weight_range=_weight_range(group),
+        known_weights=partial(_known_weights, group),
     )
 
 
@@ -141,6 +161,10 @@ def _matrix_product(group: Group) -> Problem:
         matrix = own(image, shape_of(a)[:-2]) if matrices > 1 else 0
         return kernel.read(a, (matrices, height, inputs))(matrix, row, k)
 
+    def known_weights() -> np.ndarray | None:
+        weights = _known_weights(group) if sets == 1 else None
+        return None if weights is None else weights.reshape(1, 1, inputs, -1).transpose(3, 0, 1, 2)
+
     return Problem(
         Geometry(images, height, 1, inputs, outputs, Window((1, 1)), weight_sets=sets),
         dtype_of(a),
@@ -151,4 +175,5 @@ def _matrix_product(group: Group) -> Problem:
         w_zero=lambda kernel, s, n: _zero(kernel, zeros, 1, [*unravel(s, b_batch), 0, n]),
         weight_set=lambda image: own(image, b_batch) if sets > 1 else 0,
         weight_range=_weight_range(group),
+        known_weights=known_weights,
     )

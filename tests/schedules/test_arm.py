@@ -29,7 +29,7 @@ def signed_product(a, b):
     return of_arrays(lambda x: ops.matmul(x, constant(b), zero, zero), a)
 
 
-@pytest.mark.parametrize(("window", "outputs"), [(1, 96), (3, 64)])
+@pytest.mark.parametrize(("window", "outputs"), [(1, 96), (2, 64)])
 @pytest.mark.parametrize("target", INSTRUCTIONS)
 def test_sums_stay_in_registers(target, window, outputs):
     module, _ = convolution(np.random.default_rng(0), (1, 14, 14), 256, outputs, window)

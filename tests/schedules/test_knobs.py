@@ -13,7 +13,7 @@ def test_any_knobs_give_the_same_bits(target, seed, tmp_path, monkeypatch):
     choose_at_random(rng, monkeypatch)
     problems = [
         convolution(rng, (2, 12, 9), 32, 48, 1, ending="residual"),
-        convolution(rng, (1, 12, 10), 16, 32),
+        convolution(rng, (1, 18, 14), 16, 32),
         convolution(rng, (1, 12, 19), 24, 24, 5, groups=24, strides=(1, 2)),
     ]
     check(problems, runnable(target), tmp_path)

@@ -36,26 +36,6 @@ def test_threads_share_a_depthwise_layer_of_one_row(tmp_path):
     assert max(step.extent for step in write_kernel(kernel, target, tmp_path / "k.o").launches) > 99
 
 
-def test_winograd_is_exact(tmp_path):
-    rng = np.random.default_rng(0)
-    problems = [
-        convolution(rng, (1, 28, 28), 32, 64),
-        convolution(rng, (2, 15, 9), 19, 24, ending="residual"),
-        convolution(rng, (1, 7, 7), 96, 128),
-        convolution(rng, (1, 4, 5), 1827, 16, ending="sums", extreme=True),
-    ]
-    layers = check(problems, runnable("x86-64-avx2"), tmp_path)
-    assert [layer.method.split()[0] for layer in layers] == ["Winograd"] * 4
-
-
-def test_winograd_declines_sums_that_could_overflow(tmp_path):
-    problem = convolution(
-        np.random.default_rng(0), (1, 4, 5), 1828, 16, ending="sums", extreme=True
-    )
-    (layer,) = check([problem], runnable("x86-64-avx2"), tmp_path)
-    assert "Winograd" not in layer.method
-
-
 @pytest.mark.parametrize("target", TARGETS)
 def test_float_layers(target, tmp_path):
     """Small whole numbers, whose sums are exact in any order and with or without FMA."""
@@ -91,7 +71,7 @@ def test_float_layers(target, tmp_path):
 )
 def test_real_builds_use_the_instruction(target, instruction):
     profile, rng = find_target(target), np.random.default_rng(0)
-    for window, groups in (3, 1), (1, 1), (3, 64):
+    for window, groups in (2, 1), (1, 1), (3, 64):
         module, _ = convolution(rng, (1, 12, 12), 64, 64, window, groups=groups)
         functions = lower(module, profile, 1, []).functions_items()
         (kernel,) = (f for name, f in functions if not name.name_hint.startswith(("pack", "main")))

@@ -1,0 +1,133 @@
+"""The Winograd template's knobs, and the rule that ranks them, in the costs of `tiling`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+from qcompile.schedules.dot import Dot
+from qcompile.schedules.knobs import BOTH, Space, by_cost
+from qcompile.schedules.loops import divisors, round_up
+from qcompile.schedules.problem import Geometry
+from qcompile.schedules.tiling import (
+    MOST_PIXELS,
+    MOST_VECTORS,
+    PARALLEL_COST,
+    imbalance,
+    register_tiles,
+    step_cost,
+)
+from qcompile.schedules.winograd.transforms import BY_SIZE, Transforms
+from qcompile.targets import Target
+
+_MOST_TILES = 64  # of a patch
+# Transformed weights are several times as large, which is worth it if so many tiles use each.
+_FEWEST_TILES = 16
+
+
+@dataclass(frozen=True)
+class Knobs:
+    size: int  # of a tile of results
+    down: int  # tiles of a patch
+    across: int
+    tiles: int  # of a register tile
+    vectors: int  # of a register tile
+    block: int  # output channels that are finished together; divides their number
+    by_patches: bool  # whether threads take patches, rather than blocks
+    threaded: bool
+    prefetched: bool  # whether weights are
+    unroll: int = 1  # steps of the sum in one turn of its loop
+
+
+def patches_of(geometry: Geometry, size: int, down: int, across: int) -> tuple[int, int, int]:
+    """How many there are of images, and of patches down and across each."""
+    rows, columns = geometry.rows / (size * down), geometry.columns / (size * across)
+    return geometry.images, math.ceil(rows), math.ceil(columns)
+
+
+@cache
+def patchings(
+    geometry: Geometry, dot: Dot, sizes: tuple[int, ...], target: Target, threads: int
+) -> tuple[float, Space[Knobs]]:
+    """The least cost with tiles of those sizes, and the knobs."""
+    options = [
+        option
+        for size in sizes
+        for option in _options(geometry, dot, BY_SIZE[size], target, threads)
+    ]
+    free = {
+        "tiles": range(1, MOST_PIXELS + 1),
+        "vectors": range(1, MOST_VECTORS + 1),
+        "block": divisors(geometry.outputs),
+        "by_patches": BOTH,
+        "threaded": BOTH,
+        "prefetched": BOTH,
+        "unroll": () if dot.held_words else (1, 2, 4),
+    }
+    space = Space(by_cost(options), free, lambda knobs: knobs.tiles <= knobs.down * knobs.across)
+    return min((cost for cost, _ in options), default=math.inf), space
+
+
+def _even_parts(count: int) -> list[int]:
+    """The lengths that cut `count` tiles into some number of patches with the least waste."""
+    lengths = range(1, min(count, _MOST_TILES) + 1)
+    return sorted({math.ceil(count / math.ceil(count / length)) for length in lengths})
+
+
+def _options(
+    geometry: Geometry, dot: Dot, transforms: Transforms, target: Target, threads: int
+) -> Iterator[tuple[float, Knobs]]:
+    size, products = transforms.size, transforms.span**2
+    images, rows, columns = patches_of(geometry, size, 1, 1)
+    if images * rows * columns < _FEWEST_TILES:
+        return
+    steps = math.ceil(geometry.inputs / dot.depth)
+    input_vectors = math.ceil(2 * geometry.inputs / target.vector_bytes / dot.registers)
+    weight_bytes = products * geometry.inputs * geometry.outputs * 2
+    # Of one vector of weights, when the next patch needs it again.
+    fetch = 0.25 if weight_bytes <= target.l2_bytes / 2 else 2
+
+    @cache
+    def best_tile(count: int) -> tuple[float, int, int, int]:
+        """The cost of the products and results of `count` tiles, and the knobs that give it."""
+
+        def cost(tiles: int, vectors: int, block: int) -> float:
+            width, padded = round_up(block, vectors * dot.lanes), round_up(count, tiles)
+            held = products * padded * (4 * width + 2 * geometry.inputs)
+            storing = 1 + 5 * max(0, 1 - target.l1_bytes / held) + (held > target.l2_bytes / 2)
+            summing = padded * (steps * step_cost(dot, tiles, vectors) + storing) + steps * fetch
+            each = products * summing + count * transforms.operations / 2
+            finishing = count * size**2 * 3 * math.ceil(block / target.vector_bytes)
+            return geometry.outputs // block * (each * width / dot.lanes + finishing)
+
+        fitting = (tile for tile in register_tiles(dot, target) if tile[0] <= count)
+        choices = ((*tile, block) for tile in fitting for block in divisors(geometry.outputs))
+        return min((cost(*choice), *choice) for choice in choices)
+
+    for down, across in product(_even_parts(rows), _even_parts(columns)):
+        if down * across > _MOST_TILES:
+            continue
+        patches = math.prod(patches_of(geometry, size, down, across))
+        staging = (down * size + 2) * (across * size + 2) * (1 + input_vectors)
+        spreading = staging + down * across * input_vectors * transforms.operations / 2
+        summing, tiles, vectors, block = best_tile(down * across)
+        work = patches * (spreading + summing)
+        shared = 1.08 * imbalance(patches * geometry.outputs // block, threads) * work
+        alone = imbalance(patches, threads) * work
+        for by_patches, cost in (
+            (True, alone),
+            (False, shared + patches * spreading + PARALLEL_COST),
+        ):
+            knobs = (
+                size,
+                down,
+                across,
+                tiles,
+                vectors,
+                block,
+                by_patches,
+                work > PARALLEL_COST,
+                fetch > 1,
+            )
+            yield cost, Knobs(*knobs)
