@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-# The model files that `make benchmark` races.
+# What `make benchmark` races: model files, or folders that hold the benchmark set.
 MODELS ?= examples/shapes_qdq.onnx
 
 .PHONY: demo test lint benchmark clean

@@ -1,6 +1,7 @@
 """Races qcompile against ONNX Runtime, LiteRT and OpenVINO, from Python, in one interleaved run.
 
     python -m benchmarks.race resnet18_qdq.onnx model.tflite --threads 1 2
+    python -m benchmarks.race FOLDER... --avx2 --json race.json
 
 The contestants take turns for several rounds. A time is the median over rounds of a turn's median
 call, and a speed-up is the fastest peer's time divided by ours. The difference is the largest one
@@ -8,25 +9,32 @@ from the format's own runtime on a random input, as a share of that output's ran
 """
 
 import argparse
+import ctypes
+import json
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
 import qcompile
-from benchmarks.contestants import OURS, PEERS, READERS, Arrays, Call, ours
-from qcompile.report import Report
+from benchmarks.contestants import OURS, PEERS, READERS, Arrays, ours
+from benchmarks.models import add_models, compiled
+from qcompile.layers import read_layers
 
 TURN_SECONDS = 0.2
 # Lets the last contestant's threads stop spinning, so that they take no core from the next.
 PAUSE_SECONDS = 0.1
 
 
-def turn(call: Call, seconds: float = TURN_SECONDS, pause: float = PAUSE_SECONDS) -> float:
+def turn(
+    call: Callable[[], object], seconds: float = TURN_SECONDS, pause: float = PAUSE_SECONDS
+) -> float:
     time.sleep(pause)
     call()
     times: list[float] = []
@@ -35,6 +43,13 @@ def turn(call: Call, seconds: float = TURN_SECONDS, pause: float = PAUSE_SECONDS
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def take_turns(calls: Iterable[Callable[[], object]], rounds: int, **options: float) -> list[float]:
+    """For each call, the median over rounds of its turn's time."""
+    calls = list(calls)
+    turns = [[turn(call, **options) for call in calls] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*turns)]
 
 
 def race(model: Path, library: Path, threads: int, rounds: int) -> tuple[dict[str, float], str]:
@@ -50,8 +65,7 @@ def race(model: Path, library: Path, threads: int, rounds: int) -> tuple[dict[st
             cause = str(error).strip().splitlines()[-1]
             print(f"{name} cannot run {model.name}: {cause}", file=sys.stderr)
     compared = readers and readers[0] in first
-    turns = [{name: turn(call) for name, call in calls.items()} for _ in range(rounds)]
-    times = {name: statistics.median(each[name] for each in turns) for name in calls}
+    times = dict(zip(calls, take_turns(calls.values(), rounds)))
     return times, difference(first[OURS], first[readers[0]]) if compared else ""
 
 
@@ -70,50 +84,71 @@ def difference(actual: Arrays, expected: Arrays) -> str:
     return f"{100 * largest:.2g}%" if largest else "0"
 
 
-def compile_model(model: Path, library: Path, arguments: argparse.Namespace) -> Report:
-    """`--shape` is for those of the models that need it."""
-    try:
-        return qcompile.compile(model, library, target=arguments.target)
-    except qcompile.CompileError:
-        if not arguments.shape:
-            raise
-        pairs = (each.rsplit("=", 1) for each in arguments.shape)
-        shapes = {name: [int(size) for size in sizes.split(",")] for name, sizes in pairs}
-        return qcompile.compile(model, library, target=arguments.target, shapes=shapes)
+def integer_share(library: Path, level: str) -> float:
+    layers = read_layers(library)[level][0]
+    integer = sum(layer.multiply_adds for layer in layers if "int" in layer.precision)
+    return integer / (sum(layer.multiply_adds for layer in layers) or 1)
+
+
+def hold_to_avx2() -> None:
+    """Hides all later extensions from the runtimes that this process imports from now on."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("only_avx2.c"), Path(folder, "only_avx2.so")
+        options = ["-shared", "-O1", source, "-o", library]
+        subprocess.run([sys.executable, "-m", "ziglang", "cc", *options], check=True)
+        if ctypes.CDLL(library).hide_features():
+            sys.exit("--avx2 needs a CPU and a kernel that can make `cpuid` fault")
+
+
+def cpu_name() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return names[0] if names else "an unnamed CPU"
 
 
 def print_row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--target", default="host")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--shape", action="append", metavar="NAME=1,128")
-    arguments = parser.parse_args()
-
-    names, speedups = [OURS, *PEERS], []
-    print(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0], end="\n\n")
-    titles = ["Model", "Integer", "Difference", "Threads", *(f"{n}, ms" for n in names), "Speed-up"]
+def print_header(*titles: str) -> None:
+    print(cpu_name(), end="\n\n")
     print_row(*titles)
     print_row(*["---"] * len(titles))
-    for model in arguments.models:
-        with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "model.so")
-            share = compile_model(model, library, arguments).integer_share
-            for threads in arguments.threads:
-                times, gap = race(model, library, threads, arguments.rounds)
-                ratios = [times[name] / times[OURS] for name in PEERS if name in times]
-                speedups += sorted(ratios)[:1]
-                cells = (f"{1e3 * times[n]:.3g}" if n in times else "" for n in names)
-                speedup = f"{min(ratios):.2f}" if ratios else ""
-                print_row(model.stem, f"{share or 0:.0%}", gap, threads, *cells, speedup)
-    if speedups:
-        mean = statistics.geometric_mean(speedups)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_models(parser)
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--avx2", action="store_true", help="hold every contestant to AVX2")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    arguments = parser.parse_args()
+    if arguments.avx2:
+        arguments.target = "x86-64-avx2"
+        hold_to_avx2()
+
+    names, cases, level = [OURS, *PEERS], [], ""
+    print_header(
+        "Model", "Integer", "Difference", "Threads", *(f"{n}, ms" for n in names), "Speed-up"
+    )
+    for model, library in compiled(arguments):
+        level = qcompile.load(library, threads=1).level
+        share = f"{integer_share(library, level):.0%}"
+        for threads in arguments.threads:
+            times, gap = race(model, library, threads, arguments.rounds)
+            ms = {name: 1e3 * seconds for name, seconds in times.items()}
+            speedup = min((ms[name] / ms[OURS] for name in PEERS if name in ms), default=None)
+            cases.append({"model": model.stem, "threads": threads, "ms": ms, "speedup": speedup})
+            cells = (f"{ms[name]:.3g}" if name in ms else "" for name in names)
+            print_row(model.stem, share, gap, threads, *cells, f"{speedup:.2f}" if speedup else "")
+
+    speedups = [case["speedup"] for case in cases if case["speedup"]]
+    mean = statistics.geometric_mean(speedups) if speedups else None
+    if mean:
         print(f"\nGeometric mean {mean:.2f}, least {min(speedups):.2f}")
+    if arguments.json:
+        results = {"cpu": cpu_name(), "level": level, "geometric_mean": mean, "cases": cases}
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def signature_of(module: tvm.IRModule) -> Signature:
 
 def bindings_of(function: relax.Function) -> Iterator[tuple[relax.Var, relax.Expr]]:
     for block in function.body.blocks:
-        for binding in block.bindings:
+        for binding in block.bindings[:]:
             yield binding.var, binding.value
 
 
@@ -98,12 +98,13 @@ def op_name(expr: relax.Expr | None) -> str:
 
 def operands_of(expr: relax.Expr) -> list[relax.Expr]:
     """The tensors that a binding's value reads, in order, looking into tuples."""
+    # A slice reads one of TVM's arrays several times faster than a loop over it does.
     if isinstance(expr, _TENSORS):
         return [expr]
     if isinstance(expr, relax.Call):
-        return [tensor for argument in expr.args for tensor in operands_of(argument)]
+        return [tensor for argument in expr.args[:] for tensor in operands_of(argument)]
     if isinstance(expr, relax.Tuple):
-        return [tensor for field in expr.fields for tensor in operands_of(field)]
+        return [tensor for field in expr.fields[:] for tensor in operands_of(field)]
     return [expr.tuple_value] if isinstance(expr, relax.TupleGetItem) else []
 
 
