@@ -25,7 +25,9 @@ from qcompile.passes.lower import lower_groups
 from qcompile.passes.pipeline import optimize
 from qcompile.passes.rewrite import Refusal
 from qcompile.passes.short_roundings import shorten_roundings
-from qcompile.report import Remark, Report, multiply_adds
+from qcompile.records import Record, choices_for, latest_threads, read_records
+from qcompile.report import RecordUse, Remark, Report, multiply_adds
+from qcompile.schedules.knobs import Choice
 from qcompile.targets import Target, find_target
 
 ROUNDINGS = ("fp32", "tflite")
@@ -40,6 +42,7 @@ def compile(
     *,
     target: str | os.PathLike[str] = "host",
     threads: int | None = None,
+    records: str | os.PathLike[str] | None = None,
     name: str | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
     inputs: Sequence[str] = (),
@@ -55,32 +58,20 @@ def compile(
     names. `shapes` gives an input one shape, or a list with one for each variant. `inputs` and
     `outputs` cut the graph at those tensors. `fake_quant` is "tensorflow" or "tract", whose
     roundings differ. `dequantize` makes the graph float, with fake-quants. `input_stats` gives
-    quantized inputs a mean and a standard deviation to check. Raises `CompileError`, and then
+    quantized inputs a mean and a standard deviation to check. `records` is a file that `tune`
+    wrote, whose last run then gives the default of `threads`. Raises `CompileError`, and then
     writes nothing.
     """
     started = time.perf_counter()
     profile, library = find_target(target), Path(output)
     check_profile(profile)
-    if rounding not in ROUNDINGS:
-        raise CompileError(f"the rounding must be {' or '.join(ROUNDINGS)}, not {rounding!r}")
-    if fake_quant not in FAKE_QUANT_ROUNDINGS:
-        raise CompileError(
-            f"fake_quant must be {' or '.join(FAKE_QUANT_ROUNDINGS)}, not {fake_quant!r}"
-        )
-    if dequantize and rounding != "fp32":
-        raise CompileError(f"--rounding {rounding} is for integers, which --dequantize removes")
     if threads is not None and threads < 1:
         raise CompileError(f"threads must be at least 1, not {threads}")
     if library.resolve() == Path(model).resolve():
         raise CompileError(f"{library} is the model itself; give the library another name")
-    options = ModelOptions(
-        {key: _as_variants(value) for key, value in (shapes or {}).items()},
-        _as_names(inputs),
-        _as_names(outputs),
-        rounding=rounding,
-        fake_quant=fake_quant,
-        dequantize=dequantize,
-    )
+    options = model_options(shapes, inputs, outputs, rounding, fake_quant, dequantize)
+    known = [] if records is None else read_records(records)
+    counts = [threads or latest_threads(known, t.name) or DEFAULT_THREADS for t in profile.levels]
 
     refusals: list[Refusal] = []
     layers: list[Layer] = []
@@ -89,8 +80,8 @@ def compile(
     stats = stats if dequantize or input_stats else []
     graphs = [optimize(graph, refusals, dequantize) for graph in sources]
     variants = [
-        lower(graph, level, threads or DEFAULT_THREADS, layers)
-        for level in profile.levels
+        lower(graph, level, count, layers, choices_for(known, level.name, count))
+        for level, count in zip(profile.levels, counts)
         for graph in graphs
     ]
     recorded = vars(options) | {"threads": threads}
@@ -109,15 +100,60 @@ def compile(
         integer_layers=_remarks(refusals, DEQUANTIZE),
         input_stats=tuple(stats),
         scalar_layers=tuple(dict.fromkeys(Remark(k.tensor, k.scalar) for k in layers if k.scalar)),
+        records=None if records is None else _record_use(known, layers),
         seconds=time.perf_counter() - started,
         caveat=profile.levels[0].caveat,
         **vars(sizes),
     )
 
 
-def lower(graph: tvm.IRModule, target: Target, threads: int, layers: list[Layer]) -> tvm.IRModule:
+def model_options(
+    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    rounding: str = "fp32",
+    fake_quant: str = "tensorflow",
+    dequantize: bool = False,
+) -> ModelOptions:
+    """Checks those arguments of `compile`."""
+    if rounding not in ROUNDINGS:
+        raise CompileError(f"the rounding must be {' or '.join(ROUNDINGS)}, not {rounding!r}")
+    if fake_quant not in FAKE_QUANT_ROUNDINGS:
+        raise CompileError(
+            f"fake_quant must be {' or '.join(FAKE_QUANT_ROUNDINGS)}, not {fake_quant!r}"
+        )
+    if dequantize and rounding != "fp32":
+        raise CompileError(f"--rounding {rounding} is for integers, which --dequantize removes")
+    return ModelOptions(
+        {key: _as_variants(value) for key, value in (shapes or {}).items()},
+        _as_names(inputs),
+        _as_names(outputs),
+        rounding=rounding,
+        fake_quant=fake_quant,
+        dequantize=dequantize,
+    )
+
+
+def lower(
+    graph: tvm.IRModule,
+    target: Target,
+    threads: int,
+    layers: list[Layer],
+    choices: Mapping[str, Choice] | None = None,
+) -> tvm.IRModule:
     """An optimized graph as calls of scheduled kernels."""
-    return lower_groups(target, threads, layers)(fuse_groups(shorten_roundings()(graph)))
+    return lower_groups(target, threads, layers, choices)(fuse(graph))
+
+
+def fuse(graph: tvm.IRModule) -> tvm.IRModule:
+    """An optimized graph as the groups that schedules take."""
+    return fuse_groups(shorten_roundings()(graph))
+
+
+def _record_use(records: Sequence[Record], layers: Sequence[Layer]) -> RecordUse:
+    used, unfit = (sum(layer.tuned is fitted for layer in layers) for fitted in (True, False))
+    runs = sorted({(record.target, record.threads) for record in records})
+    return RecordUse(len(layers), used, unfit, tuple(runs))
 
 
 def _remarks(refusals: Sequence[Refusal], rewrite: str) -> tuple[Remark, ...]:

@@ -21,6 +21,25 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class RecordUse:
+    """What became of a file of tuning records. Layers are counted over all levels and shapes."""
+
+    layers: int
+    used: int
+    unfit: int  # layers that kept their default, as their record no longer fits the template
+    runs: tuple[tuple[str, int], ...]  # the targets and thread counts that the file has
+
+    def __str__(self) -> str:
+        text = f"used by {self.used} of {self.layers} layers"
+        if self.unfit:
+            text += f", and out of date for {self.unfit}"
+        if self.runs and not self.used + self.unfit:
+            runs = (f"{target!r} with --threads {threads}" for target, threads in self.runs)
+            text += f"; the file is for {', '.join(runs)}"
+        return text
+
+
+@dataclass(frozen=True)
 class Report:
     library: str
     header: str
@@ -39,6 +58,7 @@ class Report:
     kernels: int
     seconds: float
     caveat: str = ""  # about the target
+    records: RecordUse | None = None
 
     @property
     def integer_share(self) -> float | None:
@@ -55,6 +75,7 @@ class Report:
             *([f"  levels         {', '.join(self.levels)}"] if self.levels[1:] else []),
             *([f"  caveat         {self.caveat}"] if self.caveat else []),
             f"  multiply-adds  {self._multiply_adds()}",
+            *([f"  records        {self.records}"] if self.records else []),
             f"  library        {_size(self.library_bytes)}, {self.kernels} kernels",
             f"  memory         {_size(self.arena_bytes)} arena, "
             f"{_size(self.packed_bytes)} packed weights",

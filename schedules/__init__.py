@@ -47,7 +47,10 @@ def lower_group(group: Group, program: Program) -> Lowered:
 def lower_as(choice: Choice, group: Group, program: Program) -> Lowered:
     """Raises `UnfitError` unless the chosen template takes the group, with those knobs."""
     template = RULES[type(program.target)].templates.get(choice.template)
-    lowered = template(group, replace(program, knobs=choice.knobs)) if template else None
+    try:
+        lowered = template(group, replace(program, knobs=choice.knobs)) if template else None
+    except RuntimeError as error:  # TVM's, for knobs that are in the space but cannot be scheduled
+        raise UnfitError(error) from error
     if not isinstance(lowered, Lowered):
         raise UnfitError
     return lowered

@@ -27,6 +27,12 @@ class Choice:
     template: str
     knobs: Mapping[str, Value]
 
+    def __hash__(self) -> int:
+        return hash((self.template, frozenset(self.knobs.items())))
+
+    def __str__(self) -> str:
+        return " ".join([self.template, *(f"{k}={value}" for k, value in self.knobs.items())])
+
 
 class UnfitError(Exception):
     """A choice is not in its template's space."""

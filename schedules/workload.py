@@ -13,12 +13,15 @@ from qcompile.schedules.group import Group, is_elementwise
 def workload_of(group: Group) -> str:
     """Its ops, shapes and types, without the tensor names and values that schedules ignore."""
 
+    def operand(param: relax.Var) -> str:
+        return _tensor(param) if group.known_value(param) is None else f"const:{_tensor(param)}"
+
     def step(call: relax.Call) -> str:
         outside = [x for x in operands_of(call) if x not in group.steps]
         if is_elementwise(call):
-            details = [_tensor(x) for x in outside if shape_of(x) == group.shape]
+            details = [operand(x) for x in outside if shape_of(x) == group.shape]
         else:
-            details = [_tensor(x) for x in outside[:2] if math.prod(shape_of(x)) > 1]
+            details = [operand(x) for x in outside[:2] if math.prod(shape_of(x)) > 1]
             attributes = sorted(DEFINITIONS[op_name(call)].arguments(call).items())
             details += [f"{name}={_text(value)}" for name, value in attributes]
         name = op_name(call).rpartition(".")[2]

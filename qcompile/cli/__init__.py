@@ -1,6 +1,7 @@
 """The `qcompile` command. Each subcommand has `EXAMPLE`, `add_arguments` and `execute`."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -22,6 +23,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 after an error. A wrong command line exits with 2."""
     options = _parser().parse_args(arguments)
+    logging.basicConfig(format="qcompile: %(message)s")
     try:
         COMMANDS[options.command].execute(options)
     except (CommandError, CompileError, DeviceError, InputError, LoadError) as error:

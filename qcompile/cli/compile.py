@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_threads(parser, "the thread count to optimize for; the library runs at any")
     parser.add_argument(
+        "--records", type=Path, metavar="FILE", help="use the schedules that `qcompile tune` found"
+    )
+    parser.add_argument(
         "--name", metavar="PREFIX", help="what the C names start with (default: the file's name)"
     )
     add_json(parser)
@@ -89,6 +92,7 @@ def execute(options: argparse.Namespace) -> None:
         options.output,
         target=options.target,
         threads=options.threads,
+        records=options.records,
         name=options.name,
         shapes=shapes,
         inputs=options.inputs,
