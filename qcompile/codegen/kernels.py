@@ -1,6 +1,7 @@
 """From a scheduled function to machine code."""
 
 import json
+import os
 import struct
 from dataclasses import astuple
 from pathlib import Path
@@ -30,13 +31,22 @@ def write_kernel(function: tirx.PrimFunc, target: Target, path: Path) -> Kernel:
 
     def build() -> bytes:
         module, kernel = _build(function, target, f"kernel_{key[:24]}")
-        module.write_to_file(str(path))
-        return json.dumps(astuple(kernel)).encode() + b"\n" + path.read_bytes()
+        return json.dumps(astuple(kernel)).encode() + b"\n" + _object_code(module, path)
 
     head, _, code = cached(key, build).partition(b"\n")
     path.write_bytes(code)
     launches, scratch_bytes = _as_tuples(json.loads(head))
     return Kernel(tuple(Launch(*launch) for launch in launches), scratch_bytes)
+
+
+def _object_code(module: tvm.runtime.Module, spare: Path) -> bytes:
+    """LLVM ends the process if the disk is full, so it writes to memory where it can."""
+    if not hasattr(os, "memfd_create") or not Path("/proc/self/fd").exists():
+        module.write_to_file(str(spare))
+        return spare.read_bytes()
+    with os.fdopen(os.memfd_create("kernel"), "rb") as memory:
+        module.write_to_file(f"/proc/self/fd/{memory.fileno()}", "o")
+        return memory.read()
 
 
 def _spelled_out(function: tirx.PrimFunc) -> list[str | bytes]:
