@@ -11,7 +11,7 @@ import tvm
 
 from qcompile import ops
 from qcompile.codegen import check_profile, write_library
-from qcompile.errors import CompileError
+from qcompile.errors import CompileError, located
 from qcompile.frontends import ModelOptions, read_model
 from qcompile.graph import Shape, signature_of
 from qcompile.layers import Layer
@@ -75,18 +75,19 @@ def compile(
 
     refusals: list[Refusal] = []
     layers: list[Layer] = []
-    sources = read_model(model, options)
-    stats = input_stats_of(signature_of(sources[0]), input_stats or {})
-    stats = stats if dequantize or input_stats else []
-    graphs = [optimize(graph, refusals, dequantize) for graph in sources]
-    variants = [
-        lower(graph, level, count, layers, choices_for(known, level.name, count))
-        for level, count in zip(profile.levels, counts)
-        for graph in graphs
-    ]
-    recorded = vars(options) | {"threads": threads}
-    recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
-    sizes = write_library(variants, profile, library, name=name, options=recorded)
+    with located(Path(model)):
+        sources = read_model(model, options)
+        stats = input_stats_of(signature_of(sources[0]), input_stats or {})
+        stats = stats if dequantize or input_stats else []
+        graphs = [optimize(graph, refusals, dequantize) for graph in sources]
+        variants = [
+            lower(graph, level, count, layers, choices_for(known, level.name, count))
+            for level, count in zip(profile.levels, counts)
+            for graph in graphs
+        ]
+        recorded = vars(options) | {"threads": threads}
+        recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
+        sizes = write_library(variants, profile, library, name=name, options=recorded)
 
     return Report(
         library=str(library),

@@ -1,20 +1,17 @@
 """From tensor expressions to calls of scheduled kernels."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import tvm_ffi
 from tvm import ir, relax, s_tir, te, tirx
 
-from qcompile.errors import CompileError
+from qcompile import limits
+from qcompile.errors import located
 from qcompile.graph import GraphBuilder, Shape, dtype_of, shape_of
 from qcompile.ops.registry import extents
 from qcompile.schedules.knobs import K, Space, Value
 from qcompile.targets import Target
-
-# Kernels index with int32.
-_MOST_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -103,11 +100,9 @@ class Kernel:
         """Adds the call to the program. `schedule` depends only on the expression and `knobs`."""
         program = self.program
         tensors = [*self.inputs, *outputs]
-        if (largest := max(math.prod(extents(tensor)) for tensor in tensors)) > _MOST_ELEMENTS:
-            raise CompileError(
-                f"{program.builder.name!r} needs a tensor of {largest:,} elements, but the limit "
-                f"is {_MOST_ELEMENTS:,}; compile for a smaller batch or input"
-            )
+        with located(f"a buffer for {program.builder.name!r}"):
+            for tensor in _with_sources(tensors):
+                limits.check_shape(extents(tensor))
         plain = te.create_prim_func(tensors)
         symbol = program.function(self.name, plain, schedule, knobs)
         arguments = [
@@ -119,3 +114,13 @@ class Kernel:
         if len(outputs) == 1:
             return [call]
         return [program.builder.emit(relax.TupleGetItem(call, n)) for n in range(len(outputs))]
+
+
+def _with_sources(tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """Those that they are computed from may become scratch, such as a padded copy of an image."""
+    found, pending = {}, list(tensors)
+    while pending:
+        if (tensor := pending.pop()).op not in found:
+            found[tensor.op] = tensor
+            pending.extend(tensor.op.input_tensors)
+    return list(found.values())

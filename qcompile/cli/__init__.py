@@ -9,7 +9,7 @@ from typing import NoReturn
 from qcompile.cli import bench, compile, run, targets
 from qcompile.cli.common import CommandError
 from qcompile.devices import DeviceError
-from qcompile.errors import CompileError, InputError
+from qcompile.errors import CompileError, InputError, one_line
 from qcompile.runtime import LoadError
 
 COMMANDS = {"compile": compile, "run": run, "bench": bench, "targets": targets}
@@ -17,7 +17,7 @@ COMMANDS = {"compile": compile, "run": run, "bench": bench, "targets": targets}
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"qcompile: {_one_line(message)}; see `{self.prog} --help`\n")
+        self.exit(2, f"qcompile: {one_line(message)}; see `{self.prog} --help`\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         COMMANDS[options.command].execute(options)
     except (CommandError, CompileError, DeviceError, InputError, LoadError) as error:
-        print(f"qcompile: {_one_line(str(error))}", file=sys.stderr)
+        print(f"qcompile: {one_line(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -54,8 +54,3 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
     return parser
-
-
-def _one_line(message: str) -> str:
-    """Names and paths may hold line breaks and terminal codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)

@@ -4,17 +4,33 @@ Each format is a package. They share `tensor.Tensor`, and the layers that `layer
 """
 
 import os
+import re
+import stat
 from pathlib import Path
 
 import tvm
 
-from qcompile.errors import CompileError
+from qcompile import limits
+from qcompile.errors import CompileError, located
 from qcompile.frontends import onnx, tensorflow, tflite
 from qcompile.frontends.options import ModelOptions
 
 __all__ = ["ModelOptions", "read_model"]
 
-_LFS_POINTER = b"version https://git-lfs"
+# What users have in place of a model, by how it starts.
+_MISTAKES = {
+    rb"\Z": "the file is empty",
+    rb"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|\?xml)": (
+        "it is a web page, not a model; download the file that the page links to"
+    ),
+    rb"PK\x03\x04": (
+        "it is a zip archive; unpack it, or if PyTorch or Keras saved it, export to ONNX or TFLite"
+    ),
+    rb"\x1f\x8b": "it is compressed with gzip; unpack it",
+    rb"\x89HDF": "it is an HDF5 file, as Keras saves; convert the model to TFLite or ONNX",
+    rb"\x7fELF": "it is a library or a program, not a model",
+}
 _WHOLE_MODEL = ModelOptions()
 
 
@@ -22,24 +38,30 @@ def read_model(
     path: str | os.PathLike[str], options: ModelOptions = _WHOLE_MODEL
 ) -> list[tvm.IRModule]:
     """One module for each variant of the input shapes. The file's content tells its format."""
-    file = Path(path)
-    tensorflow.refuse_saved_model(file)
+    file, variants = Path(path), options.variants()
+    with located(file):
+        tensorflow.refuse_saved_model(file)
+        content = _content_of(file)
+        if flatbuffer := tflite.parse(content):
+            return [tflite.convert(flatbuffer, options, shapes) for shapes in variants]
+        for start, mistake in _MISTAKES.items():
+            if re.match(start, content):
+                raise CompileError(mistake)
+        if options.rounding == "tflite":
+            raise CompileError("--rounding tflite is only for TFLite models, and this is not one")
+        if graph := onnx.parse(content, file.parent):
+            return [onnx.convert(graph, options, shapes) for shapes in variants]
+        if frozen := tensorflow.parse(content):
+            return [tensorflow.convert(frozen, options, shapes) for shapes in variants]
+        raise CompileError("not an ONNX, TFLite or GraphDef model, or damaged or cut short")
+
+
+def _content_of(file: Path) -> bytes:
     try:
-        content = file.read_bytes()
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe or a device may never end
+            raise CompileError("it is a folder" if file.is_dir() else "it is not a regular file")
+        limits.check_file(status.st_size)
+        return file.read_bytes()
     except OSError as error:
-        raise CompileError(f"cannot read {file}: {error.strerror}") from None
-    if not content:
-        raise CompileError(f"{file} is empty")
-    if content.startswith(_LFS_POINTER):
-        raise CompileError(f"{file} is a Git LFS pointer; fetch the model with `git lfs pull`")
-    if flatbuffer := tflite.parse(content, file):
-        return [tflite.convert(flatbuffer, options, shapes) for shapes in options.variants()]
-    if options.rounding == "tflite":
-        raise CompileError(f"--rounding tflite is only for TFLite models, and {file} is not one")
-    if graph := onnx.parse(content, file):
-        return [onnx.convert(graph, options, shapes) for shapes in options.variants()]
-    if frozen := tensorflow.parse(content, file):
-        return [tensorflow.convert(frozen, options, shapes) for shapes in options.variants()]
-    raise CompileError(
-        f"{file} is not an ONNX, TFLite or GraphDef model, or is damaged or cut short"
-    )
+        raise CompileError(f"cannot read it: {error.strerror}") from None

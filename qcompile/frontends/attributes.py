@@ -1,24 +1,43 @@
 """Reading a node's named attributes."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
 
 from qcompile.errors import CompileError
 
 REQUIRED: Any = object()
 
+_WORDS = {int: "an integer", float: "a number", str: "a text", list: "a list of integers"}
+
+
+def kinds(names: Mapping[type, str]) -> dict[str, type]:
+    """The type of each attribute, from the names that have each type."""
+    return {name: kind for kind, listed in names.items() for name in listed.split()}
+
 
 class Attributed:
+    KINDS: ClassVar[Mapping[str, type]]  # of the attributes that no schema has checked
+
     attributes: Mapping[str, Any]
 
     def attribute(self, name: str, default: Any = REQUIRED) -> Any:
-        value = self.attributes.get(name, default)
-        if value is REQUIRED:
-            raise CompileError(f"the attribute {name} is missing")
+        if name not in self.attributes:
+            if default is REQUIRED:
+                raise CompileError(f"the attribute {name} is missing")
+            return default
+        value, kind = self.attributes[name], self.KINDS.get(name)
+        if kind and not _is_of(kind, value):
+            raise CompileError(f"the attribute {name} must be {_WORDS.get(kind, 'a tensor')}")
         return value
 
     def choice(self, name: str, default: str, allowed: Collection[str]) -> Any:
         value = self.attribute(name, default)
-        if value not in allowed:
+        if not isinstance(value, str) or value not in allowed:
             raise CompileError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
         return value
+
+
+def _is_of(kind: type, value: object) -> bool:
+    if kind is list:
+        return isinstance(value, Sequence) and all(isinstance(item, int) for item in value)
+    return isinstance(value, int | float if kind is float else kind)

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from tvm import relax
 
-from qcompile.errors import CompileError
+from qcompile import limits
+from qcompile.errors import CompileError, located
 from qcompile.graph import GraphBuilder, Port, Shape, constant, dtype_of, shape_of
 
 _INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u"))
@@ -25,6 +26,10 @@ _EXACT_ON_INTEGERS = (
     *("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum"),
     *("left_shift", "right_shift", "bitwise_and", "equal", "less", "greater"),
 )
+_OPERAND_TYPES = {
+    **dict.fromkeys(("sqrt", "exp", "log", "erf", "sigmoid", "tanh", "power"), ("float32",)),
+    **{f"logical_{name}": ("bool",) for name in ("and", "or", "xor", "not")},
+}
 
 
 def check_run_time_type(dtype: str) -> None:
@@ -55,11 +60,18 @@ class Tensor:
         self.value = source if isinstance(source, np.ndarray) else None
         self.shape: Shape = shape_of(source) if self.value is None else self.value.shape
         self.dtype: str = dtype_of(source) if self.value is None else self.value.dtype.name
+        limits.check_shape(self.shape)
         if self.value is None and not self.size:
             self.value = np.empty(self.shape, self.dtype)
         # The codes, scale and zero point that this tensor was dequantized from.
         self.dequantized_from: tuple[Tensor, Tensor, Tensor] | None = None
         self._encoding: tuple[float, int] | tuple[()] = ()
+
+    @classmethod
+    def input(cls, builder: GraphBuilder, name: str, shape: Shape, dtype: str) -> Tensor:
+        with located(f"input {name!r}"):
+            limits.check_shape(shape)
+        return cls(builder, builder.input(name, shape, dtype))
 
     @property
     def rank(self) -> int:
@@ -79,6 +91,12 @@ class Tensor:
         if not -self.rank <= axis < self.rank:
             raise CompileError(f"a tensor of shape {list(self.shape)} has no axis {axis}")
         return axis % self.rank
+
+    def expect_rank(self, rank: int, or_more: bool = False) -> Tensor:
+        if self.rank < rank or (self.rank > rank and not or_more):
+            needed = f"at least {rank}" if or_more else rank
+            raise CompileError(f"an input has shape {list(self.shape)}, but needs {needed} axes")
+        return self
 
     def expect(self, *dtypes: str) -> Tensor:
         if self.dtype not in dtypes:
@@ -106,7 +124,8 @@ class Tensor:
         """Relax's elementwise op of that name, on operands of one type."""
         operands = [self, *map(self._operand, others)]
         _check_alike(operands)
-        _check_broadcast(operands)
+        check_broadcast(operands)
+        self.expect(*_OPERAND_TYPES.get(name, [self.dtype]))
         values = [operand.value for operand in operands]
         known = all(value is not None for value in values)
         exact = _EXACT_ON_FLOATS if self.dtype == "float32" else ()
@@ -152,7 +171,7 @@ class Tensor:
         """`where`, with this tensor as the condition."""
         choices = [if_true, if_true._operand(if_false)]
         _check_alike(choices)
-        _check_broadcast([self, *choices])
+        check_broadcast([self, *choices])
         values = [t.value for t in (self.expect("bool"), *choices) if t.value is not None]
         if len(values) == 3:
             return if_true.constant(np.where(values[0], values[1], values[2]))
@@ -171,7 +190,11 @@ class Tensor:
     def reduce(self, name: str, axes: Sequence[int], keepdims: bool = True) -> Tensor:
         """Relax's `sum`, `prod`, `max` or `min`. No axes means no reduction."""
         reduced = sorted({self.axis(axis) for axis in axes})
-        return self.call(getattr(relax.op, name), reduced, keepdims) if reduced else self
+        if not reduced:
+            return self
+        if not all(self.shape[axis] for axis in reduced):
+            raise CompileError(f"it reduces an empty axis of {list(self.shape)}")
+        return self.call(getattr(relax.op, name), reduced, bool(keepdims))
 
     def reshape(self, *shape: int) -> Tensor:
         """One extent may be -1."""
@@ -181,6 +204,7 @@ class Tensor:
             raise CompileError(f"shape {list(self.shape)} cannot be reshaped to {list(shape)}")
         if full == self.shape:
             return self
+        limits.check_shape(full)
         if self.value is not None:
             return self.constant(self.value.reshape(full))
         return self.call(relax.op.reshape, full)
@@ -202,12 +226,20 @@ class Tensor:
     def broadcast_to(self, shape: Sequence[int]) -> Tensor:
         if tuple(shape) == self.shape:
             return self
+        limits.check_shape(shape)
+        if len(shape) < self.rank or any(
+            own not in (1, wanted) for own, wanted in zip(self.shape[::-1], shape[::-1])
+        ):
+            raise CompileError(f"shape {list(self.shape)} does not broadcast to {list(shape)}")
         if self.value is not None:
+            limits.check_computed(shape, self.size)
             return self.constant(np.broadcast_to(self.value, shape))
         return self.call(relax.op.broadcast_to, tuple(shape))
 
     def slice(self, bounds: dict[int, slice]) -> Tensor:
         """Python's slices, by axis."""
+        if any(bound.step == 0 for bound in bounds.values()):
+            raise CompileError("a slice's step is 0")
         kept = {self.axis(a): range(self.shape[self.axis(a)])[s] for a, s in bounds.items()}
         kept = {axis: r for axis, r in kept.items() if r != range(self.shape[axis])}
         if not kept:
@@ -230,9 +262,12 @@ class Tensor:
         """The entries at `indices`, which are in range and not negative."""
         axis = self.axis(axis)
         if isinstance(indices, np.ndarray):
-            if np.array_equal(indices, np.arange(self.shape[axis])):
+            extent = self.shape[axis]
+            if indices.shape == (extent,) and np.array_equal(indices, np.arange(extent)):
                 return self
             if self.value is not None:
+                shape = *self.shape[:axis], *indices.shape, *self.shape[axis + 1 :]
+                limits.check_computed(shape, self.size)
                 return self.constant(self.value.take(indices, axis))
             indices = self.constant(indices, "int32")
         return self.call(relax.op.take, indices, axis)
@@ -254,6 +289,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         return first
     values = [part.value for part in parts if part.value is not None]
     if len(values) == len(parts):
+        sizes = [part.size for part in parts]
+        limits.check_computed([sum(sizes)], max(sizes))
         return first.constant(np.concatenate(values, axis))
     joined = relax.op.concat([part.expr for part in parts], axis)
     return Tensor(first.builder, first.builder.emit(joined))
@@ -265,11 +302,13 @@ def _check_alike(operands: Sequence[Tensor]) -> None:
         raise CompileError(f"the inputs must have one type, but are {' and '.join(dtypes)}")
 
 
-def _check_broadcast(operands: Sequence[Tensor]) -> None:
+def check_broadcast(operands: Sequence[Tensor]) -> None:
     try:
-        np.broadcast_shapes(*(operand.shape for operand in operands))
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     except ValueError:
         raise CompileError(f"shapes {_shapes(operands)} do not broadcast") from None
+    if all(operand.value is not None for operand in operands):
+        limits.check_computed(shape, max(operand.size for operand in operands))
 
 
 def _shapes(tensors: Sequence[Tensor]) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from tvm import ir, te, tirx
 
+from qcompile import limits
 from qcompile.errors import CompileError
 from qcompile.ops.registry import extents
 
@@ -23,6 +24,8 @@ class Window:
     def __post_init__(self) -> None:
         if min(*self.size, *self.strides, *self.dilation) < 1 or min(self.padding) < 0:
             raise CompileError(f"sizes must be positive and padding not negative: {self}")
+        span = max(self.reach(0), self.reach(1), *self.strides, *self.dilation, *self.padding)
+        limits.check(span, limits.WINDOW_SPAN, "its window, stride or padding spans {} cells")
 
     @property
     def taps(self) -> int:

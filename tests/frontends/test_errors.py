@@ -73,7 +73,7 @@ def test_lost_external_data(tmp_path, damage):
     path = tmp_path / "model.onnx"
     onnx.save(small_model(), path, save_as_external_data=True, location="w.bin", size_threshold=0)
     damage(tmp_path / "w.bin")
-    assert f"external data of {path}" in refusal(read_model, path)
+    assert f"{path}: cannot read its external data" in refusal(read_model, path)
 
 
 @pytest.mark.parametrize("opset", [6, 999])
@@ -88,7 +88,7 @@ def test_unsupported_ops_are_listed_together():
     x = b.node("Add", b.node("vendor.Magic", x, outputs="trick"), b.node("Sin", 1.0))
     x = b.node("Add", x, b.node("RandomUniform", shape=[1], name="noise"))
     b.node("Tan", x, name="unused")
-    assert refusal(imported, b.model(x)) == (
+    assert refusal(imported, b.model(x)).endswith(
         "unsupported ops: Cos (node 'first' and 1 more), "
         "vendor.Magic (the node that writes 'trick'), RandomUniform (node 'noise')"
     )
@@ -128,7 +128,7 @@ IMAGE = Fed(1, 4, 3, 3)
 )
 def test_bad_node_is_named(op, operands, attributes, cause):
     message = refusal(imported, one_node(op, *operands, name="culprit", **attributes)[0])
-    assert message.startswith("node 'culprit' (") and cause in message
+    assert "model.onnx: node 'culprit' (" in message and cause in message
 
 
 def test_output_that_is_not_computed():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
-from qcompile import ops
+from qcompile import limits, ops
 from qcompile.errors import CompileError
 from qcompile.frontends.layers.quantization import dequantize
 from qcompile.frontends.tensor import Tensor, concat
@@ -17,7 +17,7 @@ from qcompile.ops.window import Pair, Window
 
 def convolve(x: Tensor, w: Tensor, window: Window, groups: int) -> Tensor:
     channels, (outputs, *_, depth) = x.shape[3], w.shape
-    if channels != depth * groups or outputs % groups:
+    if groups < 1 or channels != depth * groups or outputs % groups:
         raise CompileError(
             f"{channels} input channels in {groups} group(s) do not match weights with "
             f"{depth} input and {outputs} output channels"
@@ -91,8 +91,11 @@ class Transposed:
                 f"{x.shape[3]} input channels in {groups} group(s) do not match weights "
                 f"with {inputs}"
             )
+        limits.check_shape([max(extent, 0) for extent in size])
         if min(size) < 1:
             raise CompileError("the padding leaves no output")
+        phases = [window.reach(axis, 2) for axis in (0, 1)]
+        limits.check_computed([inputs, self._depth, *phases], 4 * math.prod(shape))
         rows, columns = (_Phases.of(window, a, x.shape[1 + a], first[a], size[a]) for a in (0, 1))
         row, column = rows.taps[:, None, :, None], columns.taps[None, :, None, :]
         self._taps = np.where((row < 0) | (column < 0), height * width, row * width + column)

@@ -2,7 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
+from qcompile import limits
+from qcompile.errors import CompileError
+from qcompile.frontends.layers.movement import pad
 from qcompile.frontends.tensor import Tensor
 
 
@@ -29,3 +33,15 @@ def batch_norm(
     """One multiplication and one addition, by constants if the statistics are constant."""
     factor = 1 / (variance + epsilon).apply("sqrt") * gain
     return x * factor + (bias - center * factor)
+
+
+def nearby_squares(x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """The sum of the squares over a window around each position along `axis`."""
+    if min(before, after) < 0:
+        raise CompileError(f"its window has {before + after + 1} channels")
+    axis, size = x.axis(axis), before + after + 1
+    limits.check_unrolled(size, "channels in its window")
+    widths = [(before, after) if other == axis else (0, 0) for other in range(x.rank)]
+    squares = pad(x * x, widths, x.constant(0))
+    shifted = (squares.slice({axis: slice(i, i + x.shape[axis])}) for i in range(size))
+    return reduce(Tensor.__add__, shifted)

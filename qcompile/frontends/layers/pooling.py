@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from tvm import relax
 
-from qcompile import ops
+from qcompile import limits, ops
 from qcompile.frontends.tensor import Tensor
 from qcompile.ops.window import Pair, Window
 
@@ -38,9 +38,13 @@ def cell_counts(window: Window, image: Pair, counted: tuple[int, ...] = (0, 0, 0
     """What `average_pool` divides by, shaped to broadcast against its result."""
 
     def cells(axis: int, outputs: int) -> np.ndarray:
+        limits.check_computed([outputs, window.size[axis]])
         starts = np.arange(outputs) * window.strides[axis] - window.padding[axis]
         at = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
         return ((at >= -counted[axis]) & (at < image[axis] + counted[axis + 2])).sum(1)
 
-    counts = np.outer(*map(cells, (0, 1), window.output_size(*image)))
-    return counts[0, 0] if np.ptp(counts) == 0 else counts[None, :, :, None]
+    rows, columns = map(cells, (0, 1), window.output_size(*image))
+    if not np.ptp(rows) and not np.ptp(columns):
+        return rows[0] * columns[0]
+    limits.check_computed([len(rows), len(columns)])
+    return np.outer(rows, columns)[None, :, :, None]

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qcompile import ops
+from qcompile import limits, ops
+from qcompile.errors import CompileError
 from qcompile.frontends.tensor import Tensor
 
 
@@ -34,6 +35,14 @@ def cubic(a: float) -> Filter:
     )
 
 
+def output_positions(inputs: int, outputs: int) -> np.ndarray:
+    """0, 1, 2 and so on, for an axis that is resized; coordinates are a function of them."""
+    if min(inputs, outputs) < 1:
+        raise CompileError(f"an axis of {inputs} cannot be resized to {outputs}")
+    limits.check_computed([outputs])
+    return np.arange(outputs, dtype=np.float32)
+
+
 def nearest(x: Tensor, axis: int, rounded_coordinates: np.ndarray) -> Tensor:
     return x.take(np.clip(rounded_coordinates, 0, x.shape[axis] - 1).astype(np.int32), axis)
 
@@ -51,6 +60,7 @@ def interpolate(
     Beyond the ends it sees the edge repeated, or else nothing. Each output's weights sum to 1.
     """
     extent, reach = x.shape[axis], math.ceil(kernel.radius * stretch)
+    limits.check_computed([len(coordinates), 2 * reach])
     centers = coordinates.astype(np.float64)[:, None]
     sources = np.floor(centers) + np.arange(1 - reach, reach + 1)
     distances = np.abs(sources - centers) / stretch

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from qcompile.errors import CompileError
+from qcompile.errors import CompileError, first_line
+from qcompile.frontends.faults import converting
+from qcompile.frontends.layers.operands import elements
 from qcompile.frontends.onnx.converters import CONVERTERS
 from qcompile.frontends.onnx.folding import can_fold, fold
 from qcompile.frontends.onnx.node import Node
 from qcompile.frontends.onnx.source import (
     SourceGraph,
     array_of,
-    first_line,
     label_of,
     op_of,
     reads_of,
@@ -24,8 +25,6 @@ from qcompile.graph import GraphBuilder
 
 _SHAPE_OPS = ("Shape", "Size")
 
-# Relax's type rules and NumPy refuse malformed operands with the built-in errors.
-_NODE_ERRORS = (CompileError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
 
 _LISTED_CONSTANTS = {
     "value_float": "float32",
@@ -63,11 +62,8 @@ class Conversion:
         nodes = self._graph.nodes_for(wanted, self._tensors, reads)
         self._check_supported(nodes)
         for node in nodes:
-            try:
+            with converting(f"{label_of(node)} ({node.op_type})"):
                 self._convert(node)
-            except _NODE_ERRORS as error:
-                message = f"{label_of(node)} ({node.op_type}): {first_line(error)}"
-                raise CompileError(message) from error
         return [self._tensor(name) for name in wanted]
 
     def _check_supported(self, nodes: Sequence[onnx.NodeProto]) -> None:
@@ -106,7 +102,7 @@ class Conversion:
         if op == "Constant":
             return Tensor(self._builder, _constant_value(attributes))
         if op == "If":
-            return self._taken_branch(self._tensor(node.input[0]), attributes)
+            return self._taken_branch(node, attributes)
         _check_against_schema(node, opset)
         read = self._measured if op in _SHAPE_OPS else self._tensor
         inputs = {name: read(name) for name in node.input if name}
@@ -118,10 +114,13 @@ class Conversion:
         operands = [inputs.get(name) for name in node.input]
         return CONVERTERS[op](Node(node.op_type, opset, operands, attributes, len(node.output)))
 
-    def _taken_branch(self, condition: Tensor, attributes: dict[str, Any]) -> list[Tensor]:
-        if condition.value is None:
-            raise CompileError("its condition depends on run-time values, but must be constant")
-        proto = attributes["then_branch" if condition.value.item() else "else_branch"]
+    def _taken_branch(self, node: onnx.NodeProto, attributes: dict[str, Any]) -> list[Tensor]:
+        if len(node.input) != 1:
+            raise CompileError(f"it has {len(node.input)} inputs, but takes one")
+        (holds,) = elements(self._tensor(node.input[0]), "condition", 1, integers=False)
+        proto = attributes.get("then_branch" if holds else "else_branch")
+        if not isinstance(proto, onnx.GraphProto):
+            raise CompileError("a branch is missing")
         branch = SourceGraph(self._graph.model, proto)
         branch.initializers = self._graph.initializers | branch.initializers
         return Conversion(branch, self._builder, ChainMap({}, self._tensors)).run(branch.outputs)
@@ -154,6 +153,8 @@ def _check_against_schema(node: onnx.NodeProto, opset: int) -> None:
             onnx.checker.check_node(node, context)
         except onnx.checker.ValidationError as error:
             raise CompileError(first_line(error)) from None
+        except UnicodeDecodeError:  # of the checker's own message
+            raise CompileError("it is malformed, and has a name that is not UTF-8") from None
 
 
 def _attribute_value(attribute: onnx.AttributeProto) -> Any:
@@ -162,7 +163,7 @@ def _attribute_value(attribute: onnx.AttributeProto) -> Any:
 
 
 def _constant_value(attributes: dict[str, Any]) -> np.ndarray:
-    if "value" in attributes:
+    if isinstance(attributes.get("value"), onnx.TensorProto):
         return array_of(attributes["value"])
     for name, dtype in _LISTED_CONSTANTS.items():
         if name in attributes:

@@ -87,7 +87,7 @@ def _check_port(side: str, name: str, dtype: str | None) -> str:
 
 
 def _parameters(builder: GraphBuilder, types: Types) -> dict[str, Tensor]:
-    return {name: Tensor(builder, builder.input(name, *kind)) for name, kind in types.items()}
+    return {name: Tensor.input(builder, name, *kind) for name, kind in types.items()}
 
 
 class _Survey:

@@ -4,16 +4,25 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from qcompile.errors import CompileError
-from qcompile.frontends.attributes import REQUIRED, Attributed
-from qcompile.frontends.layers.quantization import known_value
+from qcompile.frontends.attributes import REQUIRED, Attributed, kinds
+from qcompile.frontends.layers.operands import elements
 from qcompile.frontends.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Node(Attributed):
+    # ONNX's checker knows nothing of other domains' ops.
+    KINDS = kinds(
+        {
+            int: "axis block_size ceil_mode channels_last count_include_pad group keepdims opset "
+            "output_dtype transA transB",
+            float: "alpha",
+            str: "auto_pad",
+            list: "axes dilations kernel_shape pads strides",
+        }
+    )
+
     op: str
     opset: int
     inputs: Sequence[Tensor | None]
@@ -35,15 +44,12 @@ class Node(Attributed):
     def all_inputs(self) -> list[Tensor]:
         return [self.input(index) for index in range(max(len(self.inputs), 1))]
 
-    def static(self, index: int, name: str, default: Any = REQUIRED) -> Any:
+    def static(self, index: int, name: str, default: Any = REQUIRED, **expected: Any) -> Any:
         """A list that must be known now: input `index`, or in older opsets the attribute `name`."""
         tensor = self.optional(index)
         if tensor is None:
             return self.attribute(name, default)
-        value = known_value(tensor)
-        if value is None:
-            raise CompileError(f"its input {name} depends on run-time values, but must be constant")
-        return np.ravel(value).tolist()
+        return elements(tensor, f"input {name}", **expected)
 
 
 # A converter gives a node's output, or yields its outputs in order; it may leave out later ones.

@@ -1,7 +1,8 @@
 """An ONNX file's graph, indexed by tensor name."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, inliner, numpy_helper, shape_inference
 
-from qcompile.errors import CompileError
+from qcompile import limits
+from qcompile.errors import CompileError, first_line, located
 from qcompile.frontends.options import DeclaredShape
 
 # Before this opset, arithmetic broadcast by other rules.
 _OLDEST_OPSET = 7
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def op_of(node: onnx.NodeProto) -> str:
@@ -55,6 +53,10 @@ def dtype_name(code: int) -> str:
 
 
 def array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    with located(repr(tensor.name)):
+        limits.check_shape(tensor.dims)
+    if external_data_helper.uses_external_data(tensor):  # ONNX would look in the current folder
+        raise CompileError(f"the data of {tensor.name!r} is external, which it cannot be here")
     try:
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
@@ -75,6 +77,10 @@ class SourceGraph:
         self.inputs = [value.name for value in graph.input if value.name not in self.initializers]
         self.outputs = [value.name for value in graph.output]
         self.producers = {name: node for node in self.nodes for name in node.output if name}
+        written = [name for node in self.nodes for name in node.output if name]
+        for name, count in Counter([*self.inputs, *self.initializers, *written]).items():
+            if count > 1:
+                raise CompileError(f"the tensor {name!r} is defined {count} times")
 
     def nodes_for(
         self,
@@ -142,31 +148,64 @@ def _names_are_text(graph: onnx.GraphProto) -> bool:
     return all(isinstance(name, str) for name in names)
 
 
-def parse(content: bytes, file: Path) -> SourceGraph | None:
-    """The graph in `content`, which came from `file`; None if it is not an ONNX model."""
+def parse(content: bytes, folder: Path) -> SourceGraph | None:
+    """The graph in `content`, which came from `folder`; None if it is not an ONNX model."""
     try:
         model = onnx.load_model_from_string(content)
     except DecodeError:
         return None
-    if not model.graph.output or not model.opset_import or not _names_are_text(model.graph):
+    if not model.graph.output or not model.opset_import:
         return None
-    try:
-        external_data_helper.load_external_data_for_model(model, str(file.parent))
-    except (onnx.checker.ValidationError, OSError, ValueError) as error:
-        raise CompileError(
-            f"cannot read the external data of {file}: {first_line(error)}"
-        ) from None
+    limits.check_nodes(_inlined_size(model))
+    if not _names_are_text(model.graph):
+        return None
+    _load_external_data(model, folder, len(content))
     if model.functions:
         try:
             model = inliner.inline_local_functions(model)
         except (onnx.checker.ValidationError, RuntimeError, ValueError) as error:
-            raise CompileError(
-                f"cannot inline the functions of {file}: {first_line(error)}"
-            ) from None
+            raise CompileError(f"cannot inline its functions: {first_line(error)}") from None
     graph = SourceGraph(model, model.graph)
     newest = onnx.defs.onnx_opset_version()
     opset = graph.opsets.setdefault("", newest)
     if not _OLDEST_OPSET <= opset <= newest:
         cure = "upgrade the onnx package" if opset > newest else "use onnx.version_converter"
-        raise CompileError(f"{file} has opset {opset}, not {_OLDEST_OPSET} to {newest}; {cure}")
+        raise CompileError(f"it has opset {opset}, not {_OLDEST_OPSET} to {newest}; {cure}")
     return graph
+
+
+def _inlined_size(model: onnx.ModelProto) -> int:
+    """The number of nodes once functions are inlined, which grows exponentially as they nest."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    if not functions:
+        return len(model.graph.node)
+
+    @cache
+    def size_of_op(key: tuple[str, str, str]) -> int:
+        return size_of(functions[key].node) if key in functions else 1
+
+    def size_of(nodes: Sequence[onnx.NodeProto]) -> int:
+        own = sum(size_of_op((node.domain, node.op_type, node.overload)) for node in nodes)
+        return own + sum(size_of(each.g.node) for node in nodes for each in node.attribute)
+
+    try:
+        return size_of(model.graph.node)
+    except RecursionError:
+        raise CompileError("its functions call each other without end") from None
+
+
+def _load_external_data(model: onnx.ModelProto, folder: Path, own_bytes: int) -> None:
+    """ONNX itself refuses a location outside the folder."""
+    try:
+        stored = filter(external_data_helper.uses_external_data, model.graph.initializer)
+        parts = map(external_data_helper.ExternalDataInfo, stored)
+        limits.check_file(own_bytes + sum(part.length or _rest(folder, part) for part in parts))
+        external_data_helper.load_external_data_for_model(model, str(folder))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise CompileError(f"cannot read its external data: {first_line(error)}") from None
+
+
+def _rest(folder: Path, part: external_data_helper.ExternalDataInfo) -> int:
+    """A tensor without a length takes the rest of its file."""
+    file = folder / part.location
+    return file.stat().st_size - (part.offset or 0) if file.is_file() else 0

@@ -5,6 +5,7 @@ from inspect import signature
 from typing import Any
 
 from qcompile.errors import CompileError
+from qcompile.frontends.faults import converting
 from qcompile.frontends.options import ModelOptions
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tensorflow.converters import CONVERTERS, DEQUANTIZING_CONVERTERS
@@ -21,9 +22,6 @@ from qcompile.graph import GraphBuilder
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-
-# Relax's type rules and NumPy refuse malformed operands with the built-in errors.
-_NODE_ERRORS = (CompileError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
 
 
 class Conversion:
@@ -52,11 +50,8 @@ class Conversion:
             elif node.op not in self._converters:
                 raise CompileError(self._unsupported(nodes[position:]))
             else:
-                try:
+                with converting(f"node {node.name!r} ({node.op})"):
                     self._convert(node, skipped)
-                except _NODE_ERRORS as error:
-                    cause = str(error).strip().partition("\n")[0]
-                    raise CompileError(f"node {node.name!r} ({node.op}): {cause}") from error
 
     def tensor(self, name: str) -> Tensor:
         tensor = self.tensors.get(name)

@@ -89,7 +89,7 @@ def _parameters(
             check_port_type("input", name, dtype)
     shapes = static_shapes({name: shape for name, (shape, _) in types.items()}, given)
     return {
-        name: Tensor(builder, builder.input(names[name], shapes[name], dtype))
+        name: Tensor.input(builder, names[name], shapes[name], dtype)
         for name, (_, dtype) in types.items()
     }
 

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
+from google.protobuf.message import Message
 
-from qcompile.errors import CompileError
-from qcompile.frontends.attributes import Attributed
+from qcompile.frontends.attributes import Attributed, kinds
 from qcompile.frontends.options import ModelOptions
 from qcompile.frontends.tensor import Tensor
 from qcompile.graph import GraphBuilder
@@ -15,17 +14,23 @@ from qcompile.graph import GraphBuilder
 
 @dataclass(frozen=True)
 class Node(Attributed):
+    KINDS = kinds(
+        {
+            int: "adj_x adj_y align_corners axis batch_dims begin_mask block_size depth_radius "
+            "ellipsis_mask end_mask half_pixel_centers is_training keep_dims narrow_range "
+            "new_axis_mask num_bits num_split scale_after_normalization shrink_axis_mask "
+            "transpose_a transpose_b",
+            float: "alpha beta bias ensure_minimum_range epsilon max min variance_epsilon",
+            str: "DstT T Toutput data_format dtype mode out_type output_type padding round_mode",
+            list: "dilations explicit_paddings ksize squeeze_dims strides",
+            Message: "value",
+        }
+    )
+
     op: str
     attributes: Mapping[str, Any]
     builder: GraphBuilder
     options: ModelOptions
-
-
-def static(tensor: Tensor, role: str) -> Any:
-    """The elements, as a flat list, of an input that must be known now."""
-    if tensor.value is None:
-        raise CompileError(f"its input {role} depends on run-time values, but must be constant")
-    return np.ravel(tensor.value).tolist()
 
 
 # A converter takes the node and each of its inputs, and gives its output or its outputs in order.

@@ -15,6 +15,7 @@ import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
+from qcompile import limits
 from qcompile.errors import CompileError
 from qcompile.frontends.options import DeclaredShape
 from qcompile.frontends.tensorflow.messages import dtype_name, new_message
@@ -91,6 +92,7 @@ def array_of(tensor: Any) -> np.ndarray:
         raise CompileError(f"its data is damaged: it does not fill the shape {shape}")
     if stored:
         return np.frombuffer(tensor.tensor_content, dtype).reshape(shape).copy()
+    limits.check_computed(shape, len(listed))
     values = np.array(listed or [0])
     values = values.astype("uint16").view(dtype) if dtype == "float16" else values.astype(dtype)
     # A run of equal values at the end is written once.
@@ -158,23 +160,24 @@ class SourceGraph:
 
 def refuse_saved_model(folder: Path) -> None:
     if any(os.path.isfile(folder / f"saved_model.{suffix}") for suffix in ("pb", "pbtxt")):  # noqa: PTH113
-        raise CompileError(f"{folder} is a SavedModel; {HOW_TO_FREEZE}")
+        raise CompileError(f"it is a SavedModel; {HOW_TO_FREEZE}")
 
 
-def parse(content: bytes, file: Path) -> SourceGraph | None:
-    """The graph in `content`, which came from `file`; None if it is not a GraphDef."""
+def parse(content: bytes) -> SourceGraph | None:
+    """The graph in `content`; None if it is not a GraphDef."""
     graph = _read("GraphDef", content)
+    limits.check_nodes(len(graph.node))
     if _has_nodes(graph):
         return SourceGraph(graph)
     if any(_has_nodes(meta.graph_def) for meta in _read("SavedModel", content).meta_graphs):
-        raise CompileError(f"{file} is part of a SavedModel; {HOW_TO_FREEZE}")
+        raise CompileError(f"it is part of a SavedModel; {HOW_TO_FREEZE}")
     if _has_nodes(_read("MetaGraph", content).graph_def):
-        raise CompileError(f"{file} is a checkpoint's MetaGraph; {HOW_TO_FREEZE}")
+        raise CompileError(f"it is a checkpoint's MetaGraph; {HOW_TO_FREEZE}")
     if re.match(rb"(\s|#.*\n)*node\s*:?\s*[{<]", content.removeprefix(b"\xef\xbb\xbf")):
         try:
             _read_text("GraphDef", content)
         except (text_format.ParseError, UnicodeDecodeError) as error:
-            raise CompileError(f"{file} is a damaged text GraphDef: {str(error)[:200]}") from None
+            raise CompileError(f"it is a damaged text GraphDef: {str(error)[:200]}") from None
     return None
 
 

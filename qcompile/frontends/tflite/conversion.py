@@ -6,16 +6,14 @@ from collections.abc import Collection, Mapping, Sequence
 import tvm
 
 from qcompile.errors import CompileError
+from qcompile.frontends.faults import converting
 from qcompile.frontends.options import DeclaredShape, ModelOptions, check_names, static_shapes
 from qcompile.frontends.tensor import Tensor, check_port_type
 from qcompile.frontends.tflite.converters import CONVERTERS
-from qcompile.frontends.tflite.node import Node
+from qcompile.frontends.tflite.node import Node, check_parameters
 from qcompile.frontends.tflite.reference import REFERENCE_CONVERTERS
 from qcompile.frontends.tflite.source import Declaration, Operator, SourceGraph
 from qcompile.graph import GraphBuilder, Port, Shape
-
-# Relax's type rules and NumPy refuse malformed operands with the built-in errors.
-_NODE_ERRORS = (CompileError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
 
 
 def convert(graph: SourceGraph, options: ModelOptions, shapes: Mapping[str, Shape]) -> tvm.IRModule:
@@ -26,6 +24,8 @@ def convert(graph: SourceGraph, options: ModelOptions, shapes: Mapping[str, Shap
     outputs = _named("--outputs", options.outputs, as_outputs, "tensor") or graph.outputs
     if not outputs:
         raise CompileError("the model has no outputs; name some with --outputs")
+    if len(set(graph.inputs)) < len(graph.inputs):
+        raise CompileError("the model lists one of its inputs twice")
     operators = _operators_for(graph, outputs, cuts)
     _check_supported(operators)
     inputs = _inputs(graph, cuts, operators, outputs) if cuts or options.outputs else graph.inputs
@@ -36,7 +36,8 @@ def convert(graph: SourceGraph, options: ModelOptions, shapes: Mapping[str, Shap
         _input_shapes(graph, inputs, dict(given)), options.rounding == "tflite"
     )
     for operator in operators:
-        conversion.add(operator)
+        with converting(f"{operator.outputs[0].name!r} ({operator.op})"):
+            conversion.add(operator)
     results = {tensor.name: conversion.read(_check_port("output", tensor)) for tensor in outputs}
     ports = [_port(graph, tensor) for tensor in (*inputs, *outputs)]
     return conversion.builder.module({name: y.expr for name, y in results.items()}, ports)
@@ -54,9 +55,15 @@ def _operators_for(
     graph: SourceGraph, outputs: Sequence[Declaration], cuts: Collection[Declaration]
 ) -> list[Operator]:
     needed, operators = set(outputs).difference(cuts), []
+    written_later: set[Declaration] = set()
     for operator in reversed(graph.operators):
         if needed.intersection(operator.outputs):
             operators.append(operator)
+            written_later.update(t for t in operator.outputs if t not in cuts)
+            if early := next(filter(written_later.__contains__, operator.inputs), None):
+                raise CompileError(
+                    f"{early.name!r} is read before it is written: the graph has a cycle"
+                )
             needed.update(tensor for tensor in operator.inputs if tensor and tensor not in cuts)
     return operators[::-1]
 
@@ -69,8 +76,7 @@ def _check_supported(operators: Sequence[Operator]) -> None:
             unsupported.setdefault(operator.op, []).append(operator)
     if unsupported:
         listed = (
-            f"{op if op.isprintable() else repr(op)} "
-            f"({first.outputs[0].name!r}{f' and {len(others)} more' if others else ''})"
+            f"{op} ({first.outputs[0].name!r}{f' and {len(others)} more' if others else ''})"
             for op, (first, *others) in unsupported.items()
         )
         raise CompileError(f"unsupported ops: {', '.join(listed)}")
@@ -122,6 +128,7 @@ def _port(graph: SourceGraph, tensor: Declaration) -> Port:
     alias = next((name for name, t in aliases if t is tensor and name not in graph.tensors), None)
     if tensor.scale.size != 1 or "int" not in tensor.dtype or not 0 < tensor.scale[0] < math.inf:
         return Port(tensor.name, alias=alias)
+    check_parameters(tensor)
     return Port(tensor.name, float(tensor.scale[0]), int(tensor.zero[0]), alias)
 
 
@@ -131,7 +138,7 @@ class _Conversion:
     def __init__(self, inputs: Mapping[Declaration, Shape], exact: bool) -> None:
         self.builder, self._exact = GraphBuilder(), exact
         self._tensors = {
-            tensor: Tensor(self.builder, self.builder.input(tensor.name, shape, tensor.dtype))
+            tensor: Tensor.input(self.builder, tensor.name, shape, tensor.dtype)
             for tensor, shape in inputs.items()
         }
 
@@ -145,13 +152,6 @@ class _Conversion:
         return self._tensors[tensor]
 
     def add(self, operator: Operator) -> None:
-        try:
-            self._convert(operator)
-        except _NODE_ERRORS as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise CompileError(f"{operator.outputs[0].name!r} ({operator.op}): {reason}") from error
-
-    def _convert(self, operator: Operator) -> None:
         self.builder.name = operator.outputs[0].name
         inputs = [None if not t or t.is_variable else self.read(t) for t in operator.inputs]
         node, converter = Node(operator, inputs, self._exact), CONVERTERS[operator.op]

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from tvm import relax
 
-from qcompile import ops
+from qcompile import limits, ops
 from qcompile.errors import CompileError
-from qcompile.frontends.layers import convolution
+from qcompile.frontends.layers import convolution, matrices
 from qcompile.frontends.layers.quantization import scale_sums
 from qcompile.frontends.tensor import Tensor, concat
 from qcompile.frontends.tflite.fixed import INT32_MAX
@@ -29,15 +28,20 @@ class Layer:
     bias: Tensor | None = None
     window: Window | None = None
 
+    def __post_init__(self) -> None:
+        if not self.w.size:
+            raise CompileError(f"the weights of shape {list(self.w.shape)} are empty")
+
     def of_floats(self) -> Tensor:
         x, w = self.x.expect("float32"), self.w.expect("float32")
         if self.window:
             return self._biased(convolution.convolve(x, w, self.window, self._groups))
-        return self._biased(x.call(relax.op.matmul, w))
+        return self._biased(matrices.multiply(x, w))
 
     def hybrid(self, asymmetric: bool) -> Tensor:
         """Float activations by int8 weights: each image or row is quantized over its own range."""
         if self.window and self.x.shape[0] > 1:  # a convolution takes only one zero point
+            limits.check_unrolled(self.x.shape[0], "images")
             images = (self.x.slice({0: slice(n, n + 1)}) for n in range(self.x.shape[0]))
             return concat([replace(self, x=image).hybrid(asymmetric) for image in images], 0)
         axes = (1, 2, 3) if self.window else (-1,)
@@ -75,6 +79,8 @@ class Layer:
             return reach
         if self.bias.value is None:
             return reach + np.array([[-1.0], [1.0]]) * np.iinfo(self.bias.dtype).max
+        if self.bias.size != self.w.shape[0 if self.window else -1]:
+            raise CompileError(f"a bias of shape {list(self.bias.shape)} does not fit the weights")
         return reach + self.bias.value.reshape(-1)
 
     def _reach(self, least: int, most: int, w: Tensor, zero: Tensor) -> np.ndarray:

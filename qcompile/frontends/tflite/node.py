@@ -9,7 +9,8 @@ import numpy as np
 
 from qcompile.errors import CompileError
 from qcompile.frontends.layers.activations import clip
-from qcompile.frontends.layers.quantization import check_scale, dequantize, known_value, quantize
+from qcompile.frontends.layers.operands import elements
+from qcompile.frontends.layers.quantization import check_scale, dequantize, quantize
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tflite.source import Declaration, Operator
 
@@ -34,7 +35,7 @@ class Encoding:
     def of(cls, tensor: Declaration) -> "Encoding":
         if not tensor.quantized or np.ptp(tensor.scale) or np.ptp(tensor.zero):
             raise CompileError(f"{tensor.name!r} must be quantized, with one scale and zero point")
-        _check_parameters(tensor)
+        check_parameters(tensor)
         return cls(tensor.scale[0], int(tensor.zero[0]), tensor.dtype)
 
     @property
@@ -68,7 +69,7 @@ def round_away(value: Any) -> Any:
     return whole + np.sign(value) * (np.abs(value - whole) >= 0.5)
 
 
-def _check_parameters(tensor: Declaration) -> None:
+def check_parameters(tensor: Declaration) -> None:
     if not tensor.scale.size:
         raise CompileError(f"{tensor.name!r} is {tensor.dtype}, but has no scale")
     if not np.all(np.isfinite(tensor.scale) & (tensor.scale > 0)):
@@ -79,7 +80,7 @@ def _check_parameters(tensor: Declaration) -> None:
 
 def parameters(tensor: Declaration, like: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and the zero point of a tensor, shaped to broadcast against `like`."""
-    _check_parameters(tensor)
+    check_parameters(tensor)
     scale, zero = like.constant(tensor.scale, "float32"), like.constant(tensor.zero, tensor.dtype)
     axis = like.axis(tensor.axis) if scale.size > 1 else 0
     if scale.size > 1 and scale.size != like.shape[axis]:
@@ -141,12 +142,9 @@ class Node:
     def output_encoding(self) -> Encoding:
         return Encoding.of(self.output)
 
-    def static(self, index: int, role: str) -> list[Any]:
-        """The elements of an input that must be known now."""
-        value = known_value(self.input(index))
-        if value is None:
-            raise CompileError(f"its {role} depends on run-time values, but must be constant")
-        return list(np.ravel(value).tolist())
+    def static(self, index: int, role: str, count: int | None = None) -> list[Any]:
+        """The integers of an input that must be known now."""
+        return elements(self.input(index), role, count)
 
     def real(self, index: int = 0) -> Tensor:
         """An input, dequantized if it is quantized."""

@@ -3,15 +3,15 @@
 import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import tflite
 from flatbuffers import number_types
 
+from qcompile import limits
 from qcompile.errors import CompileError
 from qcompile.graph import Shape
 
@@ -78,14 +78,25 @@ class SourceGraph:
     output_aliases: dict[str, Declaration] = field(default_factory=dict)
 
 
-def parse(content: bytes, path: Path) -> SourceGraph | None:
+def parse(content: bytes) -> SourceGraph | None:
     """None if the file is of another format."""
     if content[4:8] != b"TFL3":
         return None
     try:
         return _graph(content)
     except _DAMAGE:
-        raise CompileError(f"{path} is a TFLite model, but is damaged or cut short") from None
+        raise CompileError("it is a TFLite model, but is damaged or cut short") from None
+
+
+class _Table(dict[int, Any]):
+    """Entries that the file refers to by index."""
+
+    def __init__(self, kind: str, entries: Iterable[Any]) -> None:
+        super().__init__(enumerate(entries))
+        self._kind = kind
+
+    def __missing__(self, index: int) -> NoReturn:
+        raise CompileError(f"it refers to {self._kind} {index}, but has only {len(self)}")
 
 
 def _each(table: Any, vector: str) -> Iterator[Any]:
@@ -108,9 +119,12 @@ def _text(stored: bytes | None) -> str:
 def _graph(content: bytes) -> SourceGraph:
     model = tflite.Model.GetRootAs(content)
     main = next(_each(model, "Subgraphs"), None)
-    buffers = dict(enumerate(_buffer(buffer, content) for buffer in _each(model, "Buffers")))
-    tensors = dict(enumerate(_declaration(t, buffers) for t in _each(main, "Tensors")))
-    ops = dict(enumerate(map(_op_name, _each(model, "OperatorCodes"))))
+    if main is None:
+        raise CompileError("the model has no subgraph")
+    limits.check_nodes(main.OperatorsLength())
+    buffers = _Table("buffer", (_buffer(buffer, content) for buffer in _each(model, "Buffers")))
+    tensors = _Table("tensor", (_declaration(t, buffers) for t in _each(main, "Tensors")))
+    ops = _Table("operator code", map(_op_name, _each(model, "OperatorCodes")))
 
     def listed(table: Any, vector: str) -> list[Declaration]:
         return [tensors[index] for index in _integers(table, vector)]
@@ -178,18 +192,22 @@ def _options(operator: Any) -> dict[str, Any]:
         name = re.sub(r"(?<=.)([A-Z])", r"_\1", accessor).lower()
         is_vector = hasattr(kind, f"{accessor}Length")
         value: Any = tuple(_each(table, accessor)) if is_vector else getattr(table, accessor)()
+        if name in _ENUMERATED_OPTIONS and value not in _ENUMERATED_OPTIONS[name]:
+            raise CompileError(f"an operator's {name} is {value}, which has no meaning")
         options[name] = _ENUMERATED_OPTIONS[name][value] if name in _ENUMERATED_OPTIONS else value
     return options
 
 
 def _declaration(tensor: Any, buffers: Mapping[int, np.ndarray]) -> Declaration:
-    shape = _integers(tensor, "Shape")
+    name, shape = _text(tensor.Name()), _integers(tensor, "Shape")
     dtype = _TYPES.get(tensor.Type(), f"type {tensor.Type()}").lower()
     stored = buffers[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
     scale, zero, axis, fault = np.empty(0, np.float32), np.empty(0, np.int64), 0, None
     if quantization := tensor.Quantization():
         scale = _array(quantization, "Scale", "float32")
         zero = _array(quantization, "ZeroPoint", "int64")
+        if scale.size and zero.size not in (0, 1, scale.size):
+            raise CompileError(f"{name!r} has {scale.size} scales, but {zero.size} zero points")
         zero = np.broadcast_to(zero if zero.size and scale.size else 0, scale.shape)
         # Some converters gave a bias the axis of its weights.
         axis = quantization.QuantizedDimension() if len(shape) > 1 else 0
@@ -201,10 +219,13 @@ def _declaration(tensor: Any, buffers: Mapping[int, np.ndarray]) -> Declaration:
         fault = f"is of type {dtype}"
     data = None
     if not fault and (stored.size or 0 in shape):
-        values, sparsity = stored.view(dtype), tensor.Sparsity()
+        sparsity, needed = tensor.Sparsity(), math.prod(shape) * np.dtype(dtype).itemsize
+        if min(shape, default=0) < 0 or not (sparsity or stored.size == needed):
+            raise CompileError(f"{name!r} has {stored.size} bytes for {dtype} {list(shape)}")
+        values = stored.view(dtype)
         data = _densified(values, shape, sparsity) if sparsity else values.reshape(shape)
     signature = _integers(tensor, "ShapeSignature") or shape
-    name, is_variable = _text(tensor.Name()), tensor.IsVariable()
+    is_variable = tensor.IsVariable()
     return Declaration(name, shape, signature, dtype, scale, zero, axis, data, is_variable, fault)
 
 
@@ -214,6 +235,7 @@ def _unpacked_nibbles(stored: np.ndarray) -> np.ndarray:
 
 def _densified(values: np.ndarray, shape: Shape, sparsity: Any) -> np.ndarray:
     """A sparse tensor is a tree, with a dense or compressed level for each axis and block axis."""
+    limits.check_computed(shape)
     order, blocked = _integers(sparsity, "TraversalOrder"), _integers(sparsity, "BlockMap")
     paths = np.zeros((1, 0), np.int64)
     sizes = {}

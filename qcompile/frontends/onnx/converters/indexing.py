@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
 
 import numpy as np
 
+from qcompile import limits
 from qcompile.errors import CompileError
 from qcompile.frontends.layers import movement
 from qcompile.frontends.onnx.node import Node, converts
@@ -24,10 +24,9 @@ def _split(node: Node) -> Iterator[Tensor]:
     extent = x.shape[axis]
     share = math.ceil(extent / count)
     sizes = node.static(1, "split", []) or [*[share] * (count - 1), extent - share * (count - 1)]
-    if sum(sizes) != extent or len(sizes) != count or min(sizes) < 0:
-        raise CompileError(f"an axis of {extent} cannot be split into {count} parts of {sizes}")
-    for start, end in pairwise([0, *accumulate(sizes)]):
-        yield x.slice({axis: slice(start, end)})
+    if len(sizes) != count:
+        raise CompileError(f"it has {count} outputs for the sizes {sizes}")
+    return movement.split(x, axis, sizes)
 
 
 @converts("Slice")
@@ -53,6 +52,11 @@ def _gather(node: Node) -> Tensor:
 def _gather_elements(node: Node) -> Tensor:
     x, indices = node.input(0), node.input(1)
     axis = x.axis(node.attribute("axis", 0))
+    if indices.rank != x.rank or any(
+        indices.shape[other] > x.shape[other] for other in range(x.rank) if other != axis
+    ):
+        raise CompileError(f"indices of shape {list(indices.shape)} do not fit {list(x.shape)}")
+    limits.check_computed([x.rank, *indices.shape])
     grid = np.indices(indices.shape)
     grid[axis] = 0
     row_starts = np.ravel_multi_index(tuple(grid), x.shape)
@@ -62,9 +66,11 @@ def _gather_elements(node: Node) -> Tensor:
 
 @converts("Trilu")
 def _trilu(node: Node) -> Tensor:
-    x, (diagonal,) = node.input(), node.static(1, "k", [0])
+    x, (diagonal,) = node.input().expect_rank(2, or_more=True), node.static(1, "k", [0], count=1)
+    limits.check_computed(x.shape[-2:])
+    diagonal = min(max(diagonal, -x.shape[-2]), x.shape[-1])
     triangle = np.triu if node.attribute("upper", 1) else np.tril
-    return x.constant(triangle(np.ones(x.shape[-2:]), diagonal), "bool").select(x, 0)
+    return x.constant(triangle(np.ones(x.shape[-2:], bool), diagonal), "bool").select(x, 0)
 
 
 @converts("Pad")

@@ -1,9 +1,8 @@
 """Float and integer matrix products."""
 
-from tvm import relax
-
 from qcompile import ops
 from qcompile.errors import CompileError
+from qcompile.frontends.layers import matrices
 from qcompile.frontends.layers.quantization import dynamic_quantize, scale_sums
 from qcompile.frontends.onnx.converters.quantization import encoding, requantize, zero_point
 from qcompile.frontends.onnx.node import Node, converts
@@ -13,10 +12,7 @@ from qcompile.frontends.tensor import Tensor
 def _as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """A vector is a row on the left and a column on the right."""
     left, right = a.reshape(1, -1) if a.rank == 1 else a, b.reshape(-1, 1) if b.rank == 1 else b
-    if min(a.rank, b.rank) < 1 or left.shape[-1] != right.shape[-2]:
-        raise CompileError(
-            f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied"
-        )
+    matrices.check_product(left, right)
     return left, right
 
 
@@ -31,8 +27,7 @@ def _per_row(parameter: Tensor) -> Tensor:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    left, right = _as_matrices(a.expect("float32"), b.expect("float32"))
-    return _without_vector_axes(left.call(relax.op.matmul, right), a, b)
+    return _without_vector_axes(matrices.multiply(*_as_matrices(a, b)), a, b)
 
 
 def _integer_sums(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
@@ -44,7 +39,7 @@ def _gemm_operands(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if b.rank != 2:
         raise CompileError(f"the right operand has shape {list(b.shape)}, but must be a matrix")
     if node.attribute("transA", 0) and a.rank > 1:
-        a = a.transpose(*range(a.rank - 2), -1, -2)
+        a = matrices.transposed(a)
     return a, b.transpose(1, 0) if node.attribute("transB", 0) else b
 
 

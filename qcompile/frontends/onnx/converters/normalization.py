@@ -1,10 +1,9 @@
 """Normalization layers. Channels are axis 1."""
 
 from collections.abc import Iterator
-from functools import reduce
 
 from qcompile.errors import CompileError
-from qcompile.frontends.layers import movement, normalization
+from qcompile.frontends.layers import normalization
 from qcompile.frontends.onnx.node import Node, converts
 from qcompile.frontends.tensor import Tensor
 
@@ -40,7 +39,7 @@ def _instance_norm(node: Node) -> Tensor:
 @converts("GroupNormalization")
 def _group_norm(node: Node) -> Tensor:
     x = node.real()
-    grouped = x.reshape(x.shape[0], node.attribute("num_groups"), -1)
+    grouped = x.expect_rank(2, or_more=True).reshape(x.shape[0], node.attribute("num_groups"), -1)
     y, _, _ = normalization.standardize(grouped, [2], _epsilon(node))
     return y.reshape(*x.shape) * _per_channel(node, 1) + _per_channel(node, 2)
 
@@ -78,10 +77,6 @@ def _lp_norm(node: Node) -> Tensor:
 @converts("LRN")
 def _local_response_norm(node: Node) -> Tensor:
     x, size = node.real(), node.attribute("size")
-    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]
-    squares = movement.pad(x * x, widths, x.constant(0))
-    total = reduce(
-        Tensor.__add__, (squares.slice({1: slice(i, i + x.shape[1])}) for i in range(size))
-    )
+    total = normalization.nearby_squares(x, 1, (size - 1) // 2, size // 2)
     base = total * (node.attribute("alpha", 1e-4) / size) + node.attribute("bias", 1)
     return x * base.apply("power", -node.attribute("beta", 0.75))

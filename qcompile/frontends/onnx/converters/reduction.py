@@ -65,6 +65,9 @@ def _position_of_extreme(node: Node) -> Tensor:
 
 @converts("TopK")
 def _top_k(node: Node) -> tuple[Tensor, Tensor]:
-    count, largest = int(np.ravel(node.static(1, "k"))[0]), bool(node.attribute("largest", 1))
+    count, largest = (
+        int(np.ravel(node.static(1, "k", count=1))[0]),
+        bool(node.attribute("largest", 1)),
+    )
     values, positions = top_k(node.input(), count, node.attribute("axis", -1), largest)
     return values, positions.astype("int64")

@@ -61,10 +61,14 @@ def _axes(node: Node) -> list[_Axis]:
     x = node.input()
     indices = [x.axis(axis) for axis in node.attribute("axes", range(x.rank))]
     extents = np.array([x.shape[axis] for axis in indices], np.float32)
-    scales = np.array(node.static(1 if node.opset < 11 else 2, "scales", []), np.float32)
+    scales = np.array(
+        node.static(1 if node.opset < 11 else 2, "scales", [], integers=False), np.float32
+    )
     sizes = np.array(node.static(3, "sizes", []))
     if sorted([len(scales), len(sizes)]) != [0, len(indices)]:
         raise CompileError(f"either scales or sizes must have a value for {len(indices)} axes")
+    if not extents.all():
+        raise CompileError(f"the input of shape {list(x.shape)} is empty")
     if len(scales):
         sizes = np.floor(scales * extents)
     else:
@@ -78,7 +82,7 @@ def _axes(node: Node) -> list[_Axis]:
         raise CompileError(f"the resized axes would have sizes {sizes.tolist()}")
     region = np.array([0] * len(indices) + [1] * len(indices), np.float32)
     if _transformation(node) == "tf_crop_and_resize":
-        region[:] = node.static(1, "roi")
+        region[:] = node.static(1, "roi", count=len(region), integers=False)
     return [
         _Axis(axis, x.shape[axis], int(size), scale, bounds)
         for axis, size, scale, bounds in zip(indices, sizes, scales, zip(*region.reshape(2, -1)))
@@ -112,7 +116,9 @@ def _resize(node: Node) -> Tensor:
     for axis in reversed(_axes(node)):
         if axis.scale == 1 and axis.region == (0, 1):
             continue
-        at = _COORDINATES[transformation](np.arange(axis.outputs, dtype=np.float32), axis)
+        at = _COORDINATES[transformation](
+            resizing.output_positions(axis.inputs, axis.outputs), axis
+        )
         y = _resize_axis(node, y, axis, mode, at)
         within = (at >= 0) & (at <= axis.inputs - 1)
         inside = inside & within.reshape(-1, *[1] * (x.rank - 1 - axis.index))

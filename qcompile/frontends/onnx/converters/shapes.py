@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
-
-import numpy as np
+from itertools import zip_longest
 
 from qcompile.errors import CompileError
+from qcompile.frontends.layers import movement
 from qcompile.frontends.onnx.node import Node, converts
 from qcompile.frontends.tensor import Tensor
 
@@ -18,7 +18,7 @@ def _identity(node: Node) -> Tensor:
 @converts("Dropout")
 def _dropout(node: Node) -> Iterator[Tensor]:
     x = node.input()
-    if any(node.static(2, "training_mode", [])):
+    if any(node.static(2, "training_mode", [], integers=False)):
         raise CompileError("training mode is not supported; export the model for inference")
     yield x
     yield x.constant(True, "bool").broadcast_to(x.shape)
@@ -60,8 +60,7 @@ def _squeeze(node: Node) -> Tensor:
 
 @converts("Unsqueeze")
 def _unsqueeze(node: Node) -> Tensor:
-    x = node.input()
-    return x.reshape(*np.expand_dims(np.broadcast_to(0, x.shape), node.static(1, "axes")).shape)
+    return movement.with_axes(node.input(), *node.static(1, "axes"))
 
 
 @converts("Transpose")
@@ -72,18 +71,14 @@ def _transpose(node: Node) -> Tensor:
 
 @converts("Expand")
 def _expand(node: Node) -> Tensor:
-    x = node.input()
-    return x.broadcast_to(np.broadcast_shapes(x.shape, node.static(1, "shape")))
+    x, shape = node.input(), node.static(1, "shape")
+    pairs = zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)
+    return x.broadcast_to([own if wanted == 1 else wanted for own, wanted in pairs][::-1])
 
 
 @converts("Tile")
 def _tile(node: Node) -> Tensor:
-    x, repeats = node.input(), node.static(1, "repeats")
-    if len(repeats) != x.rank:
-        raise CompileError(f"there are {len(repeats)} repeats for {x.rank} axes")
-    spaced = x.reshape(*(n for extent in x.shape for n in (1, extent)))
-    tiled = spaced.broadcast_to([n for pair in zip(repeats, x.shape) for n in pair])
-    return tiled.reshape(*(count * extent for count, extent in zip(repeats, x.shape)))
+    return movement.tile(node.input(), node.static(1, "repeats"))
 
 
 def _blocks_come_first(node: Node) -> bool:
@@ -93,7 +88,8 @@ def _blocks_come_first(node: Node) -> bool:
 
 @converts("DepthToSpace")
 def _depth_to_space(node: Node) -> Tensor:
-    x, block = node.input(), node.attribute("blocksize")
+    x, block = node.input().expect_rank(4), node.attribute("blocksize")
+    movement.check_blocks(block)
     n, _, h, w = x.shape
     if _blocks_come_first(node):
         y = x.reshape(n, block, block, -1, h, w).transpose(0, 3, 4, 1, 5, 2)
@@ -104,7 +100,8 @@ def _depth_to_space(node: Node) -> Tensor:
 
 @converts("SpaceToDepth")
 def _space_to_depth(node: Node) -> Tensor:
-    x, block = node.input(), node.attribute("blocksize")
+    x, block = node.input().expect_rank(4), node.attribute("blocksize")
+    movement.check_blocks(block)
     n, c, h, w = x.shape
     order = (0, 3, 5, 1, 2, 4) if _blocks_come_first(node) else (0, 1, 3, 5, 2, 4)
     y = x.reshape(n, c, h // block, block, w // block, block).transpose(*order)

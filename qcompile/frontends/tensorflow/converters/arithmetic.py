@@ -7,10 +7,11 @@ import numpy as np
 from tvm import relax
 
 from qcompile.errors import CompileError
-from qcompile.frontends.layers import activations
+from qcompile.frontends.layers import activations, matrices
 from qcompile.frontends.layers.normalization import mean
-from qcompile.frontends.tensor import Tensor
-from qcompile.frontends.tensorflow.node import Node, converts, static
+from qcompile.frontends.layers.operands import elements
+from qcompile.frontends.tensor import Tensor, check_broadcast
+from qcompile.frontends.tensorflow.node import Node, converts
 
 # By the names that Relax and NumPy share.
 _BINARY = {
@@ -63,8 +64,8 @@ def folded(name: str, x: Tensor, *others: Tensor) -> Tensor:
     """Like `Tensor.apply`, but constants of any type give a constant, as shapes need."""
     if any(t.value is None or t.dtype != x.dtype for t in (x, *others)):
         return x.apply(name, *others)
-    with np.errstate(all="ignore"):
-        return Tensor(x.builder, np.asarray(getattr(np, name)(*(t.value for t in (x, *others)))))
+    check_broadcast([x, *others])
+    return Tensor(x.builder, np.asarray(getattr(np, name)(*(t.value for t in (x, *others)))))
 
 
 @converts(*_BINARY)
@@ -154,9 +155,7 @@ def _clip(_: Node, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 def _select(node: Node, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     if node.op == "Select" and condition.rank == 1:
         condition = condition.along(0, if_true.rank)
-    if condition.value is None or if_true.value is None or if_false.value is None:
-        return condition.select(if_true, if_false)
-    return if_true.constant(np.where(condition.value, if_true.value, if_false.value))
+    return condition.select(if_true, if_false)
 
 
 @converts("Cast")
@@ -176,18 +175,18 @@ def _bias_add(node: Node, x: Tensor, bias: Tensor) -> Tensor:
 
 @converts("Sum", "Prod", "Min", "Max", "Mean")
 def _reduce(node: Node, x: Tensor, axes: Tensor) -> Tensor:
-    reduced, keep = static(axes, "reduction_indices"), node.attribute("keep_dims", False)
+    reduced, keep = elements(axes, "reduction_indices"), node.attribute("keep_dims", False)
     if node.op == "Mean":
         return mean(x, reduced, keep)
     name = node.op.lower()
-    if x.value is None or (x.dtype == "float32" and name in ("sum", "prod")):
+    if x.value is None or not x.size or (x.dtype == "float32" and name in ("sum", "prod")):
         return x.reduce(name, reduced, keep)
-    return x.constant(getattr(np, name)(x.value, tuple(reduced), keepdims=keep))
+    return x.constant(getattr(np, name)(x.value, tuple({*map(x.axis, reduced)}), keepdims=keep))
 
 
 @converts("ArgMax", "ArgMin")
 def _position(node: Node, x: Tensor, dimension: Tensor) -> Tensor:
-    (axis,) = static(dimension, "dimension")
+    (axis,) = elements(dimension, "dimension", 1)
     position = x.call(getattr(relax.op, node.op.lower()), x.axis(axis))
     return position.astype(node.attribute("output_type", "int64"))
 
@@ -195,14 +194,8 @@ def _position(node: Node, x: Tensor, dimension: Tensor) -> Tensor:
 @converts("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 def matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
     def operand(x: Tensor, *flags: str) -> Tensor:
-        if x.expect("float32").rank < 2:
-            raise CompileError(f"an input has shape {list(x.shape)}, but must be a matrix")
         flipped = any(node.attribute(flag, False) for flag in flags)
-        return x.transpose(*range(x.rank - 2), -1, -2) if flipped else x
+        return matrices.transposed(x) if flipped else x
 
-    a, b = operand(a, "transpose_a", "adj_x"), operand(b, "transpose_b", "adj_y")
-    if a.shape[-1] != b.shape[-2]:
-        raise CompileError(
-            f"matrices of shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied"
-        )
-    return a.call(relax.op.matmul, b)
+    left, right = operand(a, "transpose_a", "adj_x"), operand(b, "transpose_b", "adj_y")
+    return matrices.multiply(left, right)

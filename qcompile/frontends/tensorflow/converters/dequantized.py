@@ -7,10 +7,11 @@ import numpy as np
 
 from qcompile import ops
 from qcompile.frontends.layers import activations
+from qcompile.frontends.layers.operands import elements
 from qcompile.frontends.layers.quantization import dequantize
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tensorflow.converters import arithmetic, images, quantization
-from qcompile.frontends.tensorflow.node import Node, dequantizes, static
+from qcompile.frontends.tensorflow.node import Node, dequantizes
 from qcompile.ops.eight_bit.declaration import expand
 
 
@@ -18,6 +19,7 @@ def _real(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """`x` is still codes if it is a constant or an input."""
     if x.dtype == "float32":
         return x
+    low, high = low.reshape(), high.reshape()
     if low.value is not None and high.value is not None and x.dtype != "int32":
         start, end, limits = low.value.item(), high.value.item(), np.iinfo(x.dtype)
         if start <= 0 <= end and start < end:
@@ -82,7 +84,7 @@ def _within_range(node: Node, x: Tensor, low: Tensor, high: Tensor) -> list[Tens
 
 @dequantizes("QuantizedReshape")
 def _reshape(_: Node, x: Tensor, shape: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
-    return [_real(x, low, high).reshape(*static(shape, "shape")), low, high]
+    return [_real(x, low, high).reshape(*elements(shape, "shape")), low, high]
 
 
 @dequantizes("QuantizedConv2D", "QuantizedMatMul", "QuantizedAdd", "QuantizedBiasAdd")

@@ -1,15 +1,14 @@
 """Convolutions, pools, normalization and resizing."""
 
 from dataclasses import replace
-from functools import reduce
-from operator import add
 
 import numpy as np
 
 from qcompile.errors import CompileError
 from qcompile.frontends.layers import convolution, movement, normalization, pooling, resizing
+from qcompile.frontends.layers.operands import elements
 from qcompile.frontends.tensor import Tensor
-from qcompile.frontends.tensorflow.node import Node, converts, static
+from qcompile.frontends.tensorflow.node import Node, converts
 from qcompile.ops.window import Pair, Window, same_padding
 
 
@@ -17,14 +16,8 @@ def _channels_first(node: Node) -> bool:
     return node.choice("data_format", "NHWC", ("NHWC", "NCHW")) == "NCHW"
 
 
-def _four_axes(x: Tensor, role: str) -> Tensor:
-    if x.rank != 4:
-        raise CompileError(f"the {role} has shape {list(x.shape)}, but needs 4 axes")
-    return x
-
-
 def _image(node: Node, x: Tensor) -> Tensor:
-    _four_axes(x, "input")
+    x.expect_rank(4)
     return x.transpose(0, 2, 3, 1) if _channels_first(node) else x
 
 
@@ -36,7 +29,7 @@ def spatial(node: Node, name: str, default: list[int] | None = None) -> Pair:
     """The rows' and columns' entries of an attribute that has one for each axis."""
     values = list(node.attribute(name, default) if default else node.attribute(name))
     first = 2 if _channels_first(node) else 1
-    if values[:first] + values[first + 2 :] != [1, 1]:
+    if len(values) != 4 or values[:first] + values[first + 2 :] != [1, 1]:
         raise CompileError(f"{name} is {values}, but needs 4 entries, 1 for batch and channels")
     return values[first], values[first + 1]
 
@@ -46,15 +39,17 @@ def _window(node: Node, size: Pair, image: tuple[int, ...]) -> Window:
     padding = node.choice("padding", "", ("SAME", "VALID", "EXPLICIT"))
     if padding == "EXPLICIT":
         first = 4 if _channels_first(node) else 2
-        top, bottom, left, right = node.attribute("explicit_paddings")[first : first + 4]
+        if len(widths := node.attribute("explicit_paddings")) != 8:
+            raise CompileError(f"explicit_paddings is {widths}, but needs 8 entries")
+        top, bottom, left, right = widths[first : first + 4]
         return replace(window, padding=(top, left, bottom, right))
     return same_padding(window, (image[0], image[1])) if padding == "SAME" else window
 
 
 @converts("Conv2D", "DepthwiseConv2dNative")
 def convolve(node: Node, x: Tensor, weights: Tensor) -> Tensor:
-    x, (rows, columns, depth, _) = _image(node, x), _four_axes(weights, "filter").shape
-    groups = max(x.shape[3] // depth, 1)
+    x, (rows, columns, depth, _) = _image(node, x), weights.expect_rank(4).shape
+    groups = max(x.shape[3] // max(depth, 1), 1)
     if node.op == "DepthwiseConv2dNative":
         weights, groups = weights.reshape(rows, columns, 1, -1), depth
     window = _window(node, (rows, columns), x.shape[1:3])
@@ -65,8 +60,8 @@ def convolve(node: Node, x: Tensor, weights: Tensor) -> Tensor:
 @converts("Conv2DBackpropInput")
 def _convolve_transposed(node: Node, input_sizes: Tensor, weights: Tensor, x: Tensor) -> Tensor:
     sizes, (rows, columns, *_) = (
-        static(input_sizes, "input_sizes"),
-        _four_axes(weights, "filter").shape,
+        elements(input_sizes, "input_sizes", 2 if input_sizes.size == 2 else 4),
+        weights.expect_rank(4).shape,
     )
     height, width = sizes[-2:] if _channels_first(node) or len(sizes) == 2 else sizes[1:3]
     window = _window(node, (rows, columns), (height, width))
@@ -85,7 +80,7 @@ def pool(node: Node, x: Tensor) -> Tensor:
 
 @converts("MaxPoolV2")
 def _max_pool_v2(node: Node, x: Tensor, ksize: Tensor, strides: Tensor) -> Tensor:
-    given = {"ksize": static(ksize, "ksize"), "strides": static(strides, "strides")}
+    given = {"ksize": elements(ksize, "ksize"), "strides": elements(strides, "strides")}
     return pool(replace(node, attributes={**node.attributes, **given}), x)
 
 
@@ -113,9 +108,8 @@ def _global_batch_norm(
 
 @converts("LRN")
 def _local_response_norm(node: Node, x: Tensor) -> Tensor:
-    radius, channels = node.attribute("depth_radius", 5), _four_axes(x, "input").shape[3]
-    squares = movement.pad(x * x, [(0, 0)] * 3 + [(radius, radius)], x.constant(0))
-    total = reduce(add, (squares.slice({3: slice(i, i + channels)}) for i in range(2 * radius + 1)))
+    radius = node.attribute("depth_radius", 5)
+    total = normalization.nearby_squares(x.expect_rank(4), 3, radius, radius)
     base = total * node.attribute("alpha", 1) + node.attribute("bias", 1)
     return x * base.apply("power", -node.attribute("beta", 0.5))
 
@@ -125,11 +119,11 @@ def _resize(node: Node, x: Tensor, size: Tensor) -> Tensor:
     corners, centers = (
         node.attribute(name, False) for name in ("align_corners", "half_pixel_centers")
     )
-    rows, columns = static(size, "size")
+    rows, columns = elements(size, "size", 2)
     for axis, outputs in (2, columns), (1, rows):
-        inputs, ends = _four_axes(x, "input").shape[axis], corners and outputs > 1
+        inputs, ends = x.expect_rank(4).shape[axis], corners and outputs > 1
         scale = np.float32(inputs - ends) / np.float32(outputs - ends)
-        at = (np.arange(outputs, dtype=np.float32) + 0.5 * centers) * scale
+        at = (resizing.output_positions(inputs, outputs) + 0.5 * centers) * scale
         if node.op == "ResizeBilinear":
             x = resizing.interpolate(x.astype("float32"), axis, at - 0.5 * centers, resizing.LINEAR)
         else:
@@ -140,6 +134,7 @@ def _resize(node: Node, x: Tensor, size: Tensor) -> Tensor:
 @converts("DepthToSpace")
 def _depth_to_space(node: Node, x: Tensor) -> Tensor:
     x, block = _image(node, x), node.attribute("block_size")
+    movement.check_blocks(block)
     n, height, width, _ = x.shape
     y = x.reshape(n, height, width, block, block, -1).transpose(0, 1, 3, 2, 4, 5)
     return _in_source_layout(node, y.reshape(n, height * block, width * block, -1))
@@ -148,14 +143,24 @@ def _depth_to_space(node: Node, x: Tensor) -> Tensor:
 @converts("SpaceToDepth")
 def _space_to_depth(node: Node, x: Tensor) -> Tensor:
     x, block = _image(node, x), node.attribute("block_size")
+    movement.check_blocks(block)
     n, height, width = x.shape[0], x.shape[1] // block, x.shape[2] // block
     y = x.reshape(n, height, block, width, block, x.shape[3]).transpose(0, 1, 3, 2, 4, 5)
     return _in_source_layout(node, y.reshape(n, height, width, -1))
 
 
+def _blocks_and_margins(x: Tensor, shape: Tensor, margins: Tensor) -> tuple[list[int], list[int]]:
+    blocks, widths = elements(shape, "block_shape"), elements(margins, "margins", 2 * shape.size)
+    movement.check_blocks(*blocks)
+    x.expect_rank(1 + len(blocks), or_more=True)
+    if min(widths) < 0:
+        raise CompileError(f"the margins {widths} must not be negative")
+    return blocks, widths
+
+
 @converts("SpaceToBatchND")
 def _space_to_batch(_: Node, x: Tensor, block_shape: Tensor, paddings: Tensor) -> Tensor:
-    blocks, widths = static(block_shape, "block_shape"), static(paddings, "paddings")
+    blocks, widths = _blocks_and_margins(x, block_shape, paddings)
     count, rest = len(blocks), x.shape[1 + len(blocks) :]
     margins = [(0, 0), *zip(widths[::2], widths[1::2]), *[(0, 0)] * len(rest)]
     x = movement.pad(x, margins, x.constant(0))
@@ -167,7 +172,7 @@ def _space_to_batch(_: Node, x: Tensor, block_shape: Tensor, paddings: Tensor) -
 
 @converts("BatchToSpaceND")
 def _batch_to_space(_: Node, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
-    blocks, widths = static(block_shape, "block_shape"), static(crops, "crops")
+    blocks, widths = _blocks_and_margins(x, block_shape, crops)
     count, rest = len(blocks), x.shape[1 + len(blocks) :]
     sizes = [extent * block for extent, block in zip(x.shape[1:], blocks)]
     x = x.reshape(*blocks, -1, *x.shape[1:])

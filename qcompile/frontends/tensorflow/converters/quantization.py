@@ -7,16 +7,17 @@ from tvm import relax
 
 from qcompile import ops
 from qcompile.errors import CompileError
+from qcompile.frontends.layers.operands import elements
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tensorflow.converters.arithmetic import folded
 from qcompile.frontends.tensorflow.converters.images import spatial
-from qcompile.frontends.tensorflow.node import Node, converts, static
+from qcompile.frontends.tensorflow.node import Node, converts
 from qcompile.ops.eight_bit.declaration import expand
 
 
 def _present(node: Node, *names: str) -> dict[str, Any]:
     """The ops' defaults are TensorFlow's."""
-    return {name: node.attributes[name] for name in names if name in node.attributes}
+    return {name: node.attribute(name) for name in names if name in node.attributes}
 
 
 @converts("FakeQuantWithMinMaxVars")
@@ -118,7 +119,7 @@ def _pool(node: Node, codes: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
 
 @converts("QuantizedReshape")
 def _reshape(node: Node, codes: Tensor, shape: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
-    return _emit(node, ops.quantized_reshape, codes, low, high, shape=static(shape, "shape"))
+    return _emit(node, ops.quantized_reshape, codes, low, high, shape=elements(shape, "shape"))
 
 
 @converts("QuantizedConv2D", "QuantizedMatMul", "QuantizedAdd", "QuantizedBiasAdd")

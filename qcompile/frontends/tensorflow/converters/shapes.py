@@ -1,14 +1,15 @@
 """Constants, conditionals on constants, and ops that measure or move tensors."""
 
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from qcompile import limits
 from qcompile.errors import CompileError
 from qcompile.frontends.layers import movement
+from qcompile.frontends.layers.operands import elements, sequence
 from qcompile.frontends.tensor import Tensor, concat
-from qcompile.frontends.tensorflow.node import Node, converts, static
+from qcompile.frontends.tensorflow.node import Node, converts
 from qcompile.frontends.tensorflow.source import array_of
 
 
@@ -25,7 +26,7 @@ def _identity(_: Node, first: Tensor, *others: Tensor) -> list[Tensor]:
 
 @converts("Switch")
 def _switch(_: Node, x: Tensor, condition: Tensor) -> list[Tensor | None]:
-    return [None, x] if all(static(condition, "pred")) else [x, None]
+    return [None, x] if all(elements(condition, "pred", 1, integers=False)) else [x, None]
 
 
 @converts("Merge")
@@ -35,17 +36,19 @@ def _merge(_: Node, taken: Tensor) -> Tensor:
 
 @converts("Shape", "Size", "Rank")
 def _measure(node: Node, x: Tensor) -> Tensor:
-    return x.constant(getattr(x, node.op.lower()), node.attribute("out_type", "int32"))
+    return x.constant(
+        getattr(x, node.op.lower()), node.choice("out_type", "int32", ("int32", "int64"))
+    )
 
 
 @converts("Fill")
 def _fill(_: Node, dims: Tensor, value: Tensor) -> Tensor:
-    return value.broadcast_to(static(dims, "dims"))
+    return value.broadcast_to(elements(dims, "dims"))
 
 
 @converts("BroadcastTo")
 def _broadcast(_: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return x.broadcast_to(static(shape, "shape"))
+    return x.broadcast_to(elements(shape, "shape"))
 
 
 @converts("ZerosLike", "OnesLike")
@@ -55,13 +58,12 @@ def _filled_like(node: Node, x: Tensor) -> Tensor:
 
 @converts("Range")
 def _range(_: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    bounds = static(start, "start") + static(limit, "limit") + static(delta, "delta")
-    return start.constant(np.arange(*bounds))
+    return sequence(start, limit, delta)
 
 
 @converts("Reshape")
 def _reshape(_: Node, x: Tensor, shape: Tensor) -> Tensor:
-    return x.reshape(*static(shape, "shape"))
+    return x.reshape(*elements(shape, "shape"))
 
 
 @converts("Squeeze")
@@ -72,60 +74,54 @@ def _squeeze(node: Node, x: Tensor) -> Tensor:
 
 @converts("ExpandDims")
 def _expand_dims(_: Node, x: Tensor, dim: Tensor) -> Tensor:
-    return _with_axis(x, *static(dim, "dim"))
-
-
-def _with_axis(x: Tensor, axis: int) -> Tensor:
-    return x.reshape(*np.expand_dims(np.broadcast_to(0, x.shape), axis).shape)
+    return movement.with_axes(x, *elements(dim, "dim", 1))
 
 
 @converts("Transpose")
 def _transpose(_: Node, x: Tensor, perm: Tensor) -> Tensor:
-    return x.transpose(*static(perm, "perm"))
+    return x.transpose(*elements(perm, "perm"))
 
 
 @converts("ConcatV2", "Concat")
 def _concat(node: Node, first: Tensor, second: Tensor, *others: Tensor) -> Tensor:
     parts = [first, second, *others]
     axis = parts.pop(-1 if node.op == "ConcatV2" else 0)
-    return concat(parts, *static(axis, "axis"))
+    return concat(parts, *elements(axis, "axis", 1))
 
 
 @converts("Pack")
 def _pack(node: Node, first: Tensor, *others: Tensor) -> Tensor:
     axis = node.attribute("axis", 0)
-    return concat([_with_axis(x, axis) for x in (first, *others)], axis)
+    return concat([movement.with_axes(x, axis) for x in (first, *others)], axis)
 
 
 @converts("Unpack")
 def _unpack(node: Node, x: Tensor) -> list[Tensor]:
     axis = x.axis(node.attribute("axis", 0))
     shape = x.shape[:axis] + x.shape[axis + 1 :]
-    return [part.reshape(*shape) for part in _parts(x, axis, [1] * x.shape[axis])]
+    limits.check_unrolled(x.shape[axis], "outputs")
+    return [part.reshape(*shape) for part in movement.split(x, axis, [1] * x.shape[axis])]
 
 
 @converts("Split")
 def _split(node: Node, dim: Tensor, x: Tensor) -> list[Tensor]:
-    axis, count = x.axis(*static(dim, "split_dim")), node.attribute("num_split")
-    return _parts(x, axis, [x.shape[axis] // count] * count)
+    axis, count = x.axis(*elements(dim, "split_dim", 1)), node.attribute("num_split")
+    if count < 1:
+        raise CompileError(f"num_split is {count}, but must be positive")
+    limits.check_unrolled(count, "outputs")
+    return list(movement.split(x, axis, [x.shape[axis] // count] * count))
 
 
 @converts("SplitV")
 def _split_unevenly(_: Node, x: Tensor, splits: Tensor, dim: Tensor) -> list[Tensor]:
-    axis, sizes = x.axis(*static(dim, "split_dim")), static(splits, "size_splits")
-    return _parts(x, axis, [x.shape[axis] - sum(sizes) - 1 if n == -1 else n for n in sizes])
-
-
-def _parts(x: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
-    if sum(sizes) != x.shape[axis]:
-        raise CompileError(f"an axis of {x.shape[axis]} cannot be split into {sizes}")
-    return [x.slice({axis: slice(*ends)}) for ends in pairwise([0, *accumulate(sizes)])]
+    axis, sizes = x.axis(*elements(dim, "split_dim", 1)), elements(splits, "size_splits")
+    rest = x.shape[axis] - sum(sizes) - 1
+    return list(movement.split(x, axis, [rest if n == -1 else n for n in sizes]))
 
 
 @converts("Slice")
 def _slice(_: Node, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    bounds = enumerate(zip(static(begin, "begin"), static(size, "size")))
-    return x.slice({axis: slice(at, None if n == -1 else at + n) for axis, (at, n) in bounds})
+    return movement.crop(x, elements(begin, "begin", x.rank), elements(size, "size", x.rank))
 
 
 @converts("StridedSlice")
@@ -144,9 +140,16 @@ def _strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: T
             return start
         return slice(None if masked("begin") else start, None if masked("end") else stop, step)
 
-    bounds = zip(static(begin, "begin"), static(end, "end"), static(strides, "strides"))
+    bounds = zip(
+        elements(begin, "begin"),
+        elements(end, "end", begin.size),
+        elements(strides, "strides", begin.size),
+    )
     index: list[Any] = [entry(position, *limits) for position, limits in enumerate(bounds)]
-    shape = np.broadcast_to(0, x.shape)[tuple(index)].shape
+    try:
+        shape = np.broadcast_to(0, x.shape)[tuple(index)].shape
+    except (IndexError, ValueError) as error:
+        raise CompileError(f"its bounds do not fit {list(x.shape)}: {error}") from None
     kept = [item for item in index if item is not None]
     gap = kept.index(...) if ... in kept else len(kept)
     slices = {
@@ -161,24 +164,20 @@ def _strided_slice(node: Node, x: Tensor, begin: Tensor, end: Tensor, strides: T
 
 @converts("Tile")
 def _tile(_: Node, x: Tensor, multiples: Tensor) -> Tensor:
-    pairs = list(zip(static(multiples, "multiples"), x.shape, strict=True))
-    spaced = x.reshape(*(n for extent in x.shape for n in (1, extent)))
-    return spaced.broadcast_to([n for pair in pairs for n in pair]).reshape(
-        *(a * b for a, b in pairs)
-    )
+    return movement.tile(x, elements(multiples, "multiples"))
 
 
 @converts("Gather", "GatherV2")
 def _gather(node: Node, x: Tensor, indices: Tensor, axis: Tensor | None = None) -> Tensor:
     if node.attribute("batch_dims", 0):
         raise CompileError("batch_dims is not supported")
-    along = x.axis(*static(axis, "axis")) if axis else 0
+    along = x.axis(*elements(axis, "axis", 1)) if axis else 0
     return x.take(movement.positions(indices, x.shape[along]), along)
 
 
 @converts("Pad", "PadV2", "MirrorPad")
 def _pad(node: Node, x: Tensor, paddings: Tensor, fill: Tensor | None = None) -> Tensor:
-    flat = static(paddings, "paddings")
+    flat = elements(paddings, "paddings")
     if len(flat) != 2 * x.rank or min(flat, default=0) < 0:
         raise CompileError(f"paddings is {flat}, but needs two widths for each of {x.rank} axes")
     widths = list(zip(flat[::2], flat[1::2]))

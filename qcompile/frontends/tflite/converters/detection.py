@@ -20,7 +20,9 @@ _DEFAULTS = {"detections_per_class": 100}  # any other missing option reads as 0
 
 @converts("TOPK_V2")
 def _top_k(node: Node) -> Iterator[Tensor]:
-    values, positions = top_k(node.input(), max(node.static(1, "k")[0], 0))
+    if len(node.operator.outputs) != 2:
+        raise CompileError(f"it has {len(node.operator.outputs)} outputs, but needs 2")
+    values, positions = top_k(node.input(), max(node.static(1, "k", 1)[0], 0))
     yield values
     yield positions.astype(node.operator.outputs[1].dtype)
 

@@ -11,9 +11,8 @@ from qcompile.ops.window import Pair, Window, same_padding
 
 
 def extent_of(image: Tensor) -> Pair:
-    if image.rank != 4:
-        raise CompileError(f"an input has shape {list(image.shape)}, but needs 4 axes")
-    return image.shape[1], image.shape[2]
+    _, height, width, _ = image.expect_rank(4).shape
+    return height, width
 
 
 def window_of(node: Node, image: Pair, size: Pair) -> Window:
@@ -66,7 +65,7 @@ def _step(node: Node, old: int, new: int) -> np.float32:
 
 def bilinear_coordinates(node: Node, old: int, new: int) -> np.ndarray:
     shift = np.float32(0.5 * node.option("half_pixel_centers"))
-    return (np.arange(new, dtype=np.float32) + shift) * _step(node, old, new) - shift
+    return (resizing.output_positions(old, new) + shift) * _step(node, old, new) - shift
 
 
 @converts("RESIZE_BILINEAR")
@@ -86,6 +85,6 @@ def _resize_nearest(node: Node) -> Tensor:
     x, shift = node.input(), np.float32(0.5 * node.option("half_pixel_centers"))
     to_integers = round_away if node.option("align_corners") else np.floor
     for axis, old, new in resized_extents(node):
-        coordinates = (np.arange(new, dtype=np.float32) + shift) * _step(node, old, new)
+        coordinates = (resizing.output_positions(old, new) + shift) * _step(node, old, new)
         x = resizing.nearest(x, axis, to_integers(coordinates))
     return x

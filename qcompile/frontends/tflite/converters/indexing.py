@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from qcompile import limits
 from qcompile.errors import CompileError
+from qcompile.frontends.layers import movement
 from qcompile.frontends.layers.quantization import dequantize
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tflite.converters.shapes import without_axes
@@ -13,20 +15,18 @@ from qcompile.frontends.tflite.node import Node, converts, parameters
 
 @converts("SLICE")
 def _slice(node: Node) -> Tensor:
-    x, begins, sizes = node.input(), node.static(1, "start"), node.static(2, "size")
-    bounds = {}
-    for axis, (begin, size, extent) in enumerate(zip(begins, sizes, x.shape, strict=True)):
-        end = extent if size == -1 else begin + size
-        if not 0 <= begin <= end <= extent:
-            raise CompileError(f"sizes {sizes} from {begins} do not lie within {list(x.shape)}")
-        bounds[axis] = slice(begin, end)
-    return x.slice(bounds)
+    x = node.input()
+    return movement.crop(x, node.static(1, "start", x.rank), node.static(2, "size", x.rank))
 
 
 @converts("STRIDED_SLICE")
 def _strided_slice(node: Node) -> Tensor:
     x = node.input()
-    entries = list(zip(*(node.static(index, "bounds") for index in (1, 2, 3)), strict=True))
+    begins = node.static(1, "start")
+    ends, strides = node.static(2, "end", len(begins)), node.static(3, "stride", len(begins))
+    entries = list(zip(begins, ends, strides))
+    if 0 in strides:
+        raise CompileError("a stride is 0")
 
     def marked(mask: str, entry: int) -> bool:
         return bool(node.option(f"{mask}_mask") >> entry & 1)
@@ -45,7 +45,7 @@ def _strided_slice(node: Node) -> Tensor:
             positions = range(x.shape[x.axis(axis)])
             first = None if marked("begin", n) else begin
             if marked("shrink_axis", n):
-                chosen = positions[first or 0]
+                chosen = movement.position(first or 0, len(positions))
                 bounds[axis] = slice(chosen, chosen + 1)
             else:
                 last = end + begin if node.option("offset") else end
@@ -88,9 +88,10 @@ def _gather(node: Node) -> Tensor:
     batch_axes += indices.rank * (batch_axes < 0)
     if not batch_axes:
         return _take(x, positions, axis)
-    if batch_axes > axis or x.shape[:batch_axes] != indices.shape[:batch_axes]:
+    if not 0 < batch_axes <= axis or x.shape[:batch_axes] != indices.shape[:batch_axes]:
         raise CompileError(f"{list(x.shape)} and {list(indices.shape)} have no common batch")
     # Each row of indices is moved on to its own part of one long axis.
+    limits.check_computed(x.shape[:axis])
     rows = np.arange(math.prod(x.shape[:axis])).reshape(math.prod(x.shape[:batch_axes]), -1, 1)
     flat = positions.reshape(len(rows), 1, -1) + rows * x.shape[axis]
     picked = _take(x.reshape(-1, *x.shape[axis + 1 :]), flat, 0)
@@ -99,9 +100,9 @@ def _gather(node: Node) -> Tensor:
 
 @converts("GATHER_ND")
 def _gather_nd(node: Node) -> Tensor:
-    x, indices = node.input(), node.input(1)
+    x, indices = node.input(), node.input(1).expect_rank(1, or_more=True)
     depth = indices.shape[-1]
-    if depth > x.rank:
+    if not 0 < depth <= x.rank:
         raise CompileError(f"indices of {depth} numbers do not fit {list(x.shape)}")
     strides = np.array([math.prod(x.shape[axis + 1 : depth]) for axis in range(depth)])
     positions = _checked(indices, np.array(x.shape[:depth]))
@@ -111,7 +112,7 @@ def _gather_nd(node: Node) -> Tensor:
 
 @converts("EMBEDDING_LOOKUP")
 def _embedding_lookup(node: Node) -> Tensor:
-    table = node.input(1)
+    table = node.input(1).expect_rank(2, or_more=True)
     positions = _checked(node.input(0), table.shape[0])
     rows = _take(table, positions, 0)
     if node.output.dtype == table.dtype:
@@ -124,7 +125,8 @@ def _embedding_lookup(node: Node) -> Tensor:
 
 @converts("ONE_HOT")
 def _one_hot(node: Node) -> Tensor:
-    indices, (depth,) = node.input(), node.static(1, "depth")
+    indices, (depth,) = node.input(), node.static(1, "depth", 1)
+    limits.check_computed([depth])
     axis = node.option("axis") % (indices.rank + 1)
     spaced = indices.reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
     classes = indices.constant(np.arange(depth)).along(axis, spaced.rank)

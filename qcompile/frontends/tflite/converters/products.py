@@ -6,6 +6,7 @@ import numpy as np
 
 from qcompile import ops
 from qcompile.errors import CompileError
+from qcompile.frontends.layers import matrices
 from qcompile.frontends.layers.convolution import Transposed
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tflite import fixed
@@ -77,7 +78,7 @@ def _depthwise_convolution(node: Node) -> Tensor:
 
 @converts("TRANSPOSE_CONV")
 def _transposed_convolution(node: Node) -> Tensor:
-    x, w, shape = node.input(2), node.input(1), node.static(0, "output shape")
+    x, w, shape = node.input(2), node.input(1), node.static(0, "output shape", 4)
     size, _ = (shape[1], shape[2]), extent_of(x)
     window = window_of(node, size, extent_of(w))
     layer, w = _layer(node, x, 0, bias=3), w.transpose(3, 0, 1, 2)
@@ -94,7 +95,7 @@ def _transposed_convolution(node: Node) -> Tensor:
 
 @converts("FULLY_CONNECTED")
 def _fully_connected(node: Node) -> Tensor:
-    x, w = node.input(0), node.input(1)
+    x, w = node.input(0), node.input(1).expect_rank(2)
     if node.option("weights_format"):
         raise CompileError("shuffled weights are not supported")
     layer = replace(_layer(node, x.reshape(-1, w.shape[-1]), 0), w=w.transpose(1, 0))
@@ -106,8 +107,9 @@ def _fully_connected(node: Node) -> Tensor:
 def _batch_matmul(node: Node) -> Tensor:
     def oriented(index: int, flag: str) -> Tensor:
         x = node.input(index)
-        return x.transpose(*range(x.rank - 2), -1, -2) if node.option(flag) else x
+        return matrices.transposed(x) if node.option(flag) else x
 
     layer = _layer(node, oriented(0, "adj_x"), -2 if node.option("adj_y") else -1)
     layer = replace(layer, w=oriented(1, "adj_y"))
+    matrices.check_product(layer.x, layer.w)
     return _result(node, layer, node.option("asymmetric_quantize_inputs"))

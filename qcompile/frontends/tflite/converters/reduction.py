@@ -3,6 +3,7 @@
 import numpy as np
 from tvm import relax
 
+from qcompile import limits
 from qcompile.errors import CompileError
 from qcompile.frontends.layers import movement, normalization
 from qcompile.frontends.tensor import Tensor
@@ -20,7 +21,7 @@ def reduced_axes(node: Node) -> tuple[list[int], bool]:
 def _reduce(node: Node, name: str, x: Tensor) -> Tensor:
     """Integer constants give a constant, since models compute shapes with these ops."""
     axes, keepdims = reduced_axes(node)
-    if x.value is not None and "int" in x.dtype:
+    if x.value is not None and x.size and "int" in x.dtype:
         return x.constant(getattr(np, name)(x.value, tuple(axes), keepdims=keepdims))
     return x.reduce(name, axes, keepdims)
 
@@ -60,8 +61,11 @@ def _l2_normalization(node: Node) -> Tensor:
 @converts("LOCAL_RESPONSE_NORMALIZATION")
 def _local_response_normalization(node: Node) -> Tensor:
     x = node.input().expect("float32")
-    channels = x.shape[-1]
+    channels = x.shape[x.axis(-1)]
     radius = min(node.option("radius"), channels)
+    if radius < 0:
+        raise CompileError(f"the radius is {radius}")
+    limits.check_computed([2 * radius + 1, channels])
     squares = movement.pad(x * x, [(0, 0)] * (x.rank - 1) + [(radius, radius)], x.constant(0))
     windows = squares.take(np.arange(2 * radius + 1)[:, None] + np.arange(channels), -1)
     total = windows.reduce("sum", [-2], keepdims=False)

@@ -1,12 +1,11 @@
 """Ops that rearrange, join, split and pad. On quantized tensors they move the codes."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
-
-import numpy as np
+from itertools import zip_longest
 
 from qcompile.errors import CompileError
 from qcompile.frontends.layers import movement
+from qcompile.frontends.layers.operands import sequence
 from qcompile.frontends.tensor import Tensor, concat
 from qcompile.frontends.tflite.converters.images import extent_of
 from qcompile.frontends.tflite.node import Node, converts
@@ -15,7 +14,7 @@ from qcompile.ops.window import Pair
 
 @converts("SHAPE")
 def _shape(node: Node) -> Tensor:
-    return node.input().constant(node.input().shape, node.output.dtype)
+    return node.input().constant(node.input().shape, "int64").astype(node.output.dtype)
 
 
 @converts("RANK")
@@ -25,13 +24,16 @@ def _rank(node: Node) -> Tensor:
 
 @converts("BROADCAST_ARGS")
 def _broadcast_shapes(node: Node) -> Tensor:
-    return node.input().constant(np.broadcast_shapes(*(node.static(i, "shape") for i in (0, 1))))
+    a, b = (node.static(index, "shape")[::-1] for index in (0, 1))
+    sizes = [set(pair) - {1} or {1} for pair in zip_longest(a, b, fillvalue=1)]
+    if any(len(choices) > 1 for choices in sizes):
+        raise CompileError(f"shapes {a[::-1]} and {b[::-1]} do not broadcast")
+    return node.input().constant([size for (size,) in reversed(sizes)])
 
 
 @converts("RANGE")
 def _range(node: Node) -> Tensor:
-    (start,), (limit,), (step,) = (node.static(index, "bounds") for index in range(3))
-    return node.input().constant(np.arange(start, limit, step))
+    return sequence(*map(node.input, range(3)))
 
 
 @converts("FILL")
@@ -65,14 +67,9 @@ def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.reshape(*(extent for axis, extent in enumerate(x.shape) if axis not in dropped))
 
 
-def _with_axis(x: Tensor, axis: int) -> Tensor:
-    return x.reshape(*np.expand_dims(np.broadcast_to(0, x.shape), axis).shape)
-
-
 @converts("EXPAND_DIMS")
 def _expand_dims(node: Node) -> Tensor:
-    (axis,) = node.static(1, "axis")
-    return _with_axis(node.input(), axis)
+    return movement.with_axes(node.input(), *node.static(1, "axis", 1))
 
 
 @converts("TRANSPOSE")
@@ -87,12 +84,7 @@ def _broadcast_to(node: Node) -> Tensor:
 
 @converts("TILE")
 def _tile(node: Node) -> Tensor:
-    x = node.input()
-    pairs = list(zip(node.static(1, "multiples"), x.shape, strict=True))
-    spaced = x.reshape(*(size for _, extent in pairs for size in (1, extent)))
-    return spaced.broadcast_to([size for pair in pairs for size in pair]).reshape(
-        *(count * extent for count, extent in pairs)
-    )
+    return movement.tile(node.input(), node.static(1, "multiples"))
 
 
 def needs_rescaling(node: Node, index: int) -> bool:
@@ -113,33 +105,28 @@ def _concatenation(node: Node) -> Tensor:
 @converts("PACK")
 def _pack(node: Node) -> Tensor:
     axis = node.option("axis")
-    return concat([_with_axis(part, axis) for part in node.all_inputs()], axis)
-
-
-def _pieces(x: Tensor, axis: int, sizes: Sequence[int]) -> Iterator[Tensor]:
-    if sum(sizes) != x.shape[x.axis(axis)] or min(sizes) < 0:
-        raise CompileError(f"axis {axis} of {list(x.shape)} cannot be split into {list(sizes)}")
-    for size, end in zip(sizes, accumulate(sizes)):
-        yield x.slice({axis: slice(end - size, end)})
+    return concat([movement.with_axes(part, axis) for part in node.all_inputs()], axis)
 
 
 @converts("UNPACK")
 def _unpack(node: Node) -> Iterator[Tensor]:
     axis, count = node.option("axis"), len(node.operator.outputs)
-    return (without_axes(piece, [axis]) for piece in _pieces(node.input(), axis, [1] * count))
+    return (
+        without_axes(piece, [axis]) for piece in movement.split(node.input(), axis, [1] * count)
+    )
 
 
 @converts("SPLIT")
 def _split(node: Node) -> Iterator[Tensor]:
-    (axis,), x, count = node.static(0, "axis"), node.input(1), len(node.operator.outputs)
-    return _pieces(x, axis, [x.shape[x.axis(axis)] // count] * count)
+    (axis,), x, count = node.static(0, "axis", 1), node.input(1), len(node.operator.outputs)
+    return movement.split(x, axis, [x.shape[x.axis(axis)] // count] * count)
 
 
 @converts("SPLIT_V")
 def _split_unevenly(node: Node) -> Iterator[Tensor]:
-    x, sizes, (axis,) = node.input(), node.static(1, "sizes"), node.static(2, "axis")
+    x, sizes, (axis,) = node.input(), node.static(1, "sizes"), node.static(2, "axis", 1)
     rest = x.shape[x.axis(axis)] - sum(size for size in sizes if size != -1)
-    return _pieces(x, axis, [rest if size == -1 else size for size in sizes])
+    return movement.split(x, axis, [rest if size == -1 else size for size in sizes])
 
 
 def _margins(node: Node, index: int, axes: int) -> list[Pair]:
@@ -169,6 +156,7 @@ def _mirror_pad(node: Node) -> Tensor:
 @converts("DEPTH_TO_SPACE")
 def _depth_to_space(node: Node) -> Tensor:
     x, block = node.input(), node.option("block_size")
+    movement.check_blocks(block)
     (height, width), batch = extent_of(x), x.shape[0]
     blocks = x.reshape(batch, height, width, block, -1).transpose(0, 1, 3, 2, 4)
     return blocks.reshape(batch, height * block, width * block, -1)
@@ -177,6 +165,7 @@ def _depth_to_space(node: Node) -> Tensor:
 @converts("SPACE_TO_DEPTH")
 def _space_to_depth(node: Node) -> Tensor:
     x, block = node.input(), node.option("block_size")
+    movement.check_blocks(block)
     rows, columns = (extent // block for extent in extent_of(x))
     blocks = x.reshape(x.shape[0], rows, block, columns, block * x.shape[3])
     return blocks.transpose(0, 1, 3, 2, 4).reshape(x.shape[0], rows, columns, -1)
@@ -185,7 +174,8 @@ def _space_to_depth(node: Node) -> Tensor:
 @converts("SPACE_TO_BATCH_ND")
 def _space_to_batch(node: Node) -> Tensor:
     x, blocks = node.input(), node.static(1, "block shape")
-    count = len(blocks)
+    movement.check_blocks(*blocks)
+    count = x.expect_rank(len(blocks) + 2).rank - 2
     x = movement.pad(x, [(0, 0), *_margins(node, 2, count), (0, 0)], _zero(node))
     sizes = [extent // block for extent, block in zip(x.shape[1:-1], blocks, strict=True)]
     split = x.reshape(x.shape[0], *(n for pair in zip(sizes, blocks) for n in pair), x.shape[-1])
@@ -196,7 +186,8 @@ def _space_to_batch(node: Node) -> Tensor:
 @converts("BATCH_TO_SPACE_ND")
 def _batch_to_space(node: Node) -> Tensor:
     x, blocks = node.input(), node.static(1, "block shape")
-    count = len(blocks)
+    movement.check_blocks(*blocks)
+    count = x.expect_rank(len(blocks) + 2).rank - 2
     sizes = [extent * block for extent, block in zip(x.shape[1:-1], blocks, strict=True)]
     order = (axis for n in range(count) for axis in (count + 1 + n, n))
     moved = x.reshape(*blocks, -1, *x.shape[1:]).transpose(count, *order, -1)

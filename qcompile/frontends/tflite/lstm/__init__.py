@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from qcompile import limits
 from qcompile.frontends.tensor import Tensor, concat
 from qcompile.frontends.tflite.lstm.floats import FloatCell
 from qcompile.frontends.tflite.lstm.integers import IntegerCell
@@ -19,6 +20,7 @@ def _sequence(node: Node) -> Tensor:
     cell = FloatCell(operands) if x.dtype == "float32" else IntegerCell(operands)
     time = 0 if node.option("time_major") else 1
     batch = x.shape[1 - time]
+    limits.check_unrolled(x.shape[time], "steps")
     hidden_state, hidden = _recalled(node, HIDDEN_STATE, batch, operands.outputs, x.dtype)
     cell_state, stored = _recalled(node, CELL_STATE, batch, operands.units, cell.STORED_AS)
 

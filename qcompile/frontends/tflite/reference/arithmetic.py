@@ -4,7 +4,7 @@ import numpy as np
 
 from qcompile import ops
 from qcompile.frontends.layers.activations import clip
-from qcompile.frontends.tensor import Tensor, concat
+from qcompile.frontends.tensor import Tensor, check_broadcast, concat
 from qcompile.frontends.tflite import fixed
 from qcompile.frontends.tflite.converters.arithmetic import COMPARISONS
 from qcompile.frontends.tflite.fixed import Multiplier
@@ -21,6 +21,7 @@ def _scales(node: Node) -> list[np.float64]:
 
 
 def _combined(node: Node, operation: str, left: Term, right: Term) -> Tensor:
+    check_broadcast([node.input(0), node.input(1)])
     return node.input(0).call(combine, node.input(1), operation, left, right)
 
 

@@ -1,0 +1,51 @@
+"""The sizes that the compiler refuses, before it spends time or memory on them.
+
+All lie above any real model. docs/formats.md states them.
+"""
+
+import math
+from collections.abc import Sequence
+
+from qcompile.errors import CompileError
+
+FILE_BYTES = 2**32  # with external data
+NODES = 100_000
+AXES = 32
+ELEMENTS = 2_000_000_000  # kernels index with int32, and round their loops up to whole tiles
+COMPUTED_ELEMENTS = 2**27
+WINDOW_SPAN = 2**24
+UNROLLED = 10_000
+
+
+def check(count: float, limit: int, statement: str) -> None:
+    """`statement` has a {} for the count."""
+    if not count <= limit:
+        raise CompileError(f"{statement.format(f'{count:,}')}, but the limit is {limit:,}")
+
+
+def check_file(size: int) -> None:
+    check(size, FILE_BYTES, "the model has {} bytes")
+
+
+def check_nodes(count: int) -> None:
+    check(count, NODES, "the graph has {} nodes")
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    check(len(shape), AXES, "a tensor has {} axes")
+    if min(shape, default=0) < 0:
+        raise CompileError(f"the shape {list(shape)} has a negative size")
+    # Sizes of 0 are left out, since strides and loops are made of the others.
+    elements = math.prod(filter(None, shape))
+    check(elements, ELEMENTS, f"the shape {list(shape)} spans {{}} elements")
+
+
+def check_computed(shape: Sequence[float], source_elements: int = 0) -> None:
+    """Of a constant about to be computed. It may always be as large as its largest source."""
+    limit = max(COMPUTED_ELEMENTS, source_elements)
+    check(math.prod(filter(None, shape)), limit, "it needs a constant of {} elements")
+
+
+def check_unrolled(count: int, parts: str) -> None:
+    """Of an op that becomes ops of its own for each of its `parts`."""
+    check(count, UNROLLED, f"it has {{}} {parts}")
