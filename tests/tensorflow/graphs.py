@@ -29,7 +29,7 @@ def _set_shape(message, shape):
         message.dim.add(size=extent)
 
 
-def _set(value, item):
+def set_attribute(value, item):
     if isinstance(item, Type):
         value.type = _number(item)
     elif isinstance(item, tuple):
@@ -60,7 +60,7 @@ class Graph:
         inputs = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         node = self.proto.node.add(name=name or f"{op}_{len(self.proto.node)}", op=op, input=inputs)
         for key, item in attributes.items():
-            _set(node.attr.add(key=key).value, item)
+            set_attribute(node.attr.add(key=key).value, item)
         return node.name
 
     def triple(self, op, *inputs, **attributes):
