@@ -11,7 +11,7 @@ import platform
 import struct
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import CFUNCTYPE, POINTER, addressof, c_char, c_char_p, c_int, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
@@ -30,7 +30,11 @@ MOST_THREADS = 1024
 
 _NO_RESOURCES = 4  # qcompile_status
 ErrorText = c_char * 512  # qcompile_error
-_first_byte: Callable[[Any], c_char] = c_char.from_buffer
+
+# Looked up once, since a call takes only microseconds.
+_as_array, _empty, _word_at = np.asarray, np.empty, ctypes.c_size_t.from_address
+# In NumPy's C ABI an array's address follows Python's header. `ctypes.data` is ten times slower.
+_DATA_OFFSET = object.__basicsize__
 
 
 class LoadError(Exception):
@@ -122,8 +126,7 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
         """Takes the inputs by name, and returns new arrays by name."""
-        outputs = self._run(self._signature.in_order(inputs))
-        return self._signature.by_name(outputs)
+        return self._signature.by_name(self._run(self._signature.in_order(inputs)))
 
     def context(self, threads: int | None = None) -> Model:
         """A context over the same weights that can run at the same time as this one."""
@@ -143,27 +146,25 @@ class Model:
 
     def _run(self, inputs: Sequence[ArrayLike]) -> list[np.ndarray]:
         # This is the cost of every call, hence plain loops and no helpers.
-        arrays: list[np.ndarray] = []
-        key: list[Any] = []
+        arrays, addresses = [], []
+        key: tuple[Any, ...] = ()
         for value in inputs:
-            array = np.asarray(value, order="C")
+            array = _as_array(value, None, "C")
             arrays.append(array)
+            addresses.append(_word_at(id(array) + _DATA_OFFSET).value)
             key += array.shape, array.dtype
-        variant = self._signature.by_inputs.get(tuple(key))
+        variant = self._signature.by_inputs.get(key)
         if variant is None:
             raise self._signature.mismatch(arrays)
+        outputs = []
         for port in variant.outputs:
-            arrays.append(np.empty(port.shape, port.dtype))
-        addresses = []
-        for array in arrays:
-            try:
-                addresses.append(addressof(_first_byte(array)))
-            except (TypeError, ValueError):  # read-only or empty; this way is slower
-                addresses.append(array.ctypes.data)
+            array = _empty(port.shape, port.dtype)
+            outputs.append(array)
+            addresses.append(_word_at(id(array) + _DATA_OFFSET).value)
         error = ErrorText()
         if status := self._call(self._context, variant.index, variant.pack(*addresses), error):
             raise call_error(status, error.value)
-        return arrays[len(inputs) :]
+        return outputs
 
 
 class Signature:
@@ -174,12 +175,15 @@ class Signature:
         self.ports = tuple((variant.inputs, variant.outputs) for variant in variants)
         self.by_inputs = {variant.key: variant for variant in reversed(variants)}
         self.input_names = dict.fromkeys(port.name for port in variants[0].inputs)
+        self._input_order = [*self.input_names]
         self.output_names = [port.name for port in variants[0].outputs]
         self._input_aliases, self._output_aliases = (
             {port.alias: port.name for port in ports if port.alias} for ports in self.ports[0]
         )
 
     def in_order(self, inputs: Mapping[str, ArrayLike]) -> list[ArrayLike]:
+        if type(inputs) is dict and [*inputs] == self._input_order:
+            return [*inputs.values()]
         if not isinstance(inputs, Mapping):
             raise TypeError(f"run takes a dict of arrays with the keys {[*self.input_names]}")
         named = {self._input_aliases.get(key, key): value for key, value in inputs.items()}
@@ -189,6 +193,8 @@ class Signature:
 
     def by_name(self, outputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         if not self._output_aliases:
+            if len(outputs) == 1:  # several times faster
+                return {self.output_names[0]: outputs[0]}
             return dict(zip(self.output_names, outputs))
         named = _Outputs(zip(self.output_names, outputs))
         named.names = self._output_aliases
@@ -219,7 +225,7 @@ class _Interface(ctypes.Structure):
         ("open", CFUNCTYPE(c_int, c_int, POINTER(c_void_p), c_char_p)),
         ("share", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p), c_char_p)),
         ("close", CFUNCTYPE(None, c_void_p)),
-        ("call", CFUNCTYPE(c_int, c_void_p, c_int, c_char_p, POINTER(c_char))),
+        ("call", CFUNCTYPE(c_int)),  # declared arguments would double its cost
         ("clear_state", CFUNCTYPE(None, c_void_p)),
         ("thread_count", CFUNCTYPE(c_int, c_void_p)),
         ("level_name", CFUNCTYPE(c_char_p, c_void_p)),

@@ -1,0 +1,47 @@
+"""Times a call from Python of a model that does next to nothing, beside the peers.
+
+    python -m benchmarks.overhead
+
+The exit status is 1 if a call of qcompile's takes 5 microseconds or more.
+"""
+
+import statistics
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import numpy as np
+
+import qcompile
+from benchmarks.contestants import PEERS, READERS
+from benchmarks.race import print_header, print_row
+from tests.onnx_models import ModelBuilder
+
+LIMIT_MICROSECONDS = 5
+CALLS, ROUNDS = 1000, 15
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        b, library = ModelBuilder(), Path(folder, "model.so")
+        source = b.save(Path(folder, "model.onnx"), b.node("Relu", b.input("x", [1, 16])))
+        qcompile.compile(source, library)
+        model, x = qcompile.load(library), np.ones((1, 16), np.float32)
+        frozen, feeds = np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape), {"x": x}
+        ours = {
+            "`model(x)`": lambda: model(x),
+            "`model(x)`, read-only": lambda: model(frozen),
+            "`model.run(feeds)`": lambda: model.run(feeds),
+        }
+        calls = ours | {name: PEERS[name](source, feeds, 1) for name in READERS[".onnx"]}
+    turns = [[timeit.timeit(call, number=CALLS) for call in calls.values()] for _ in range(ROUNDS)]
+    times = {name: 1e6 * statistics.median(each) / CALLS for name, each in zip(calls, zip(*turns))}
+    print_header("Call", "Microseconds")
+    for name, microseconds in times.items():
+        print_row(name, f"{microseconds:.1f}")
+    sys.exit(max(times[name] for name in ours) >= LIMIT_MICROSECONDS)
+
+
+if __name__ == "__main__":
+    main()
