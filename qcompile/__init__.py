@@ -6,20 +6,31 @@ Loading and running a library needs only NumPy. TVM is imported when `compile` i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qcompile.errors import CompileError
+from qcompile.errors import CompileError, VerifyError
 from qcompile.runtime import LoadError, Model, load
 
-__all__ = ["CompileError", "LoadError", "Model", "bench", "compile", "load"]
+__all__ = [
+    "CompileError",
+    "LoadError",
+    "Model",
+    "VerifyError",
+    "bench",
+    "compile",
+    "load",
+    "verify",
+]
 
 # The modules of the functions that are imported when first used.
 _HOMES = {
     "bench": "qcompile.tools.bench",
     "compile": "qcompile.compiler",
+    "verify": "qcompile.tools.verify",
 }
 
 if TYPE_CHECKING:
     from qcompile.compiler import compile
     from qcompile.tools.bench import bench
+    from qcompile.tools.verify import verify
 else:
 
     def __getattr__(name: str) -> Any:

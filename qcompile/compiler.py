@@ -12,6 +12,7 @@ import tvm
 from qcompile import ops
 from qcompile.codegen import check_profile, write_library
 from qcompile.errors import CompileError, located
+from qcompile.files import fingerprint
 from qcompile.frontends import ModelOptions, read_model
 from qcompile.graph import Shape, signature_of
 from qcompile.layers import Layer
@@ -85,7 +86,7 @@ def compile(
             for level, count in zip(profile.levels, counts)
             for graph in graphs
         ]
-        recorded = vars(options) | {"threads": threads}
+        recorded = vars(options) | {"threads": threads, "source": fingerprint(Path(model))}
         recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
         sizes = write_library(variants, profile, library, name=name, options=recorded)
 

@@ -8,6 +8,10 @@ class CompileError(Exception):
     """A model or an option that cannot be compiled. The message names the cause."""
 
 
+class VerifyError(Exception):
+    """A library could not be checked, which says nothing of whether it is right."""
+
+
 class InputError(Exception):
     """Samples or labels that cannot be read or do not fit the model. The message names the file."""
 

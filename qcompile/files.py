@@ -1,6 +1,7 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Recognizing files, and writing them so that a reader never sees a part of one."""
 
 import errno
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -27,3 +28,9 @@ def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
             os.fsync(file.fileno())
         for draft, path in zip(drafts, paths):
             draft.replace(path)
+
+
+def fingerprint(path: Path) -> dict[str, object]:
+    """What a library records of its model, to know it again under any name."""
+    with path.open("rb") as file:
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}

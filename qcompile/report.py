@@ -10,6 +10,7 @@ import tvm
 from qcompile.graph import bindings_of, op_name
 from qcompile.passes.input_stats import InputStats
 from qcompile.passes.layer_facts import multiply_adds_of
+from qcompile.text import in_bytes
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,9 @@ class Report:
             *([f"  caveat         {self.caveat}"] if self.caveat else []),
             f"  multiply-adds  {self._multiply_adds()}",
             *([f"  records        {self.records}"] if self.records else []),
-            f"  library        {_size(self.library_bytes)}, {self.kernels} kernels",
-            f"  memory         {_size(self.arena_bytes)} arena, "
-            f"{_size(self.packed_bytes)} packed weights",
+            f"  library        {in_bytes(self.library_bytes)}, {self.kernels} kernels",
+            f"  memory         {in_bytes(self.arena_bytes)} arena, "
+            f"{in_bytes(self.packed_bytes)} packed weights",
             *(
                 f"  input          {s.name!r}: mean {s.mean:.9g}, std {s.std:.9g}"
                 for s in self.input_stats
@@ -102,10 +103,6 @@ def multiply_adds(modules: Sequence[tvm.IRModule], conv: str, matmul: str) -> in
     """The products in all calls of one kind of convolution and of matrix product."""
     bindings = (binding for module in modules for binding in bindings_of(module["main"]))
     return sum(multiply_adds_of(*each) for each in bindings if op_name(each[1]) in (conv, matmul))
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{math.ceil(count / 1e3)} KB"
 
 
 def _listing(title: str, remarks: Sequence[Remark]) -> Iterator[str]:

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qcompile.cli import bench, compile, run, targets
+from qcompile.cli import bench, compile, run, targets, verify
 from qcompile.cli.common import CommandError
 from qcompile.devices import DeviceError
-from qcompile.errors import CompileError, InputError, one_line
+from qcompile.errors import CompileError, InputError, VerifyError, one_line
 from qcompile.runtime import LoadError
 
-COMMANDS = {"compile": compile, "run": run, "bench": bench, "targets": targets}
+COMMANDS = {"compile": compile, "run": run, "verify": verify, "bench": bench, "targets": targets}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,17 +21,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 after an error. A wrong command line exits with 2."""
+    """Returns the command's status, or 1 after an error. A wrong command line exits with 2."""
     options = _parser().parse_args(arguments)
     logging.basicConfig(format="qcompile: %(message)s")
     try:
-        COMMANDS[options.command].execute(options)
-    except (CommandError, CompileError, DeviceError, InputError, LoadError) as error:
+        return COMMANDS[options.command].execute(options) or 0
+    except (CommandError, CompileError, DeviceError, InputError, LoadError, VerifyError) as error:
         print(f"qcompile: {one_line(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:

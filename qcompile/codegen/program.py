@@ -57,7 +57,7 @@ class Program:
 
     def _read(self, module: tvm.IRModule) -> Variant:
         main, signature = module["main"], graph.signature_of(module)
-        variant = Variant([_port(*pair) for pair in zip(signature.inputs, main.params)])
+        variant = Variant([port_of(*pair) for pair in zip(signature.inputs, main.params)])
         values = {
             param: [Block(_bytes_of(param.ty), Space.CALLER + i)]
             for i, param in enumerate(main.params)
@@ -92,7 +92,7 @@ class Program:
         for port, result in zip(signature.outputs, results):
             (block,) = blocks_of(result)
             space = Space.CALLER + len(variant.inputs) + len(variant.outputs)
-            variant.outputs.append(_port(port, result))
+            variant.outputs.append(port_of(port, result))
             if block.space == Space.ARENA:
                 block.space = space
             elif block.size:
@@ -142,7 +142,7 @@ class Program:
         return self._kernels[key]
 
 
-def _port(port: graph.Port, tensor: relax.Expr) -> Port:
+def port_of(port: graph.Port, tensor: relax.Expr) -> Port:
     shape, dtype = graph.shape_of(tensor), np.dtype(graph.dtype_of(tensor))
     return Port(port.name, shape, dtype, port.scale, port.zero_point, port.alias)
 

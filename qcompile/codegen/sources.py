@@ -63,6 +63,7 @@ def description(
                 {
                     "name": plan.target.name,
                     "requires": plan.target.requires,
+                    "profile": asdict(plan.target),
                     "packed_bytes": plan.packed_bytes,
                     "arena_bytes": plan.arena_bytes,
                     "thread_bytes": plan.thread_bytes,

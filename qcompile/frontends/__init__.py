@@ -7,6 +7,8 @@ import os
 import re
 import stat
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import tvm
 
@@ -15,7 +17,7 @@ from qcompile.errors import CompileError, located
 from qcompile.frontends import onnx, tensorflow, tflite
 from qcompile.frontends.options import ModelOptions
 
-__all__ = ["ModelOptions", "read_model"]
+__all__ = ["ModelOptions", "parse_model", "read_model"]
 
 # What users have in place of a model, by how it starts.
 _MISTAKES = {
@@ -39,20 +41,27 @@ def read_model(
 ) -> list[tvm.IRModule]:
     """One module for each variant of the input shapes. The file's content tells its format."""
     file, variants = Path(path), options.variants()
+    frontend, graph = parse_model(file)
+    with located(file):
+        if options.rounding == "tflite" and frontend is not tflite:
+            raise CompileError("--rounding tflite is only for TFLite models, and this is not one")
+        return [frontend.convert(graph, options, shapes) for shapes in variants]
+
+
+def parse_model(file: Path) -> tuple[ModuleType, Any]:
+    """The package of the file's format, and its `SourceGraph` of the model."""
     with located(file):
         tensorflow.refuse_saved_model(file)
         content = _content_of(file)
         if flatbuffer := tflite.parse(content):
-            return [tflite.convert(flatbuffer, options, shapes) for shapes in variants]
+            return tflite, flatbuffer
         for start, mistake in _MISTAKES.items():
             if re.match(start, content):
                 raise CompileError(mistake)
-        if options.rounding == "tflite":
-            raise CompileError("--rounding tflite is only for TFLite models, and this is not one")
         if graph := onnx.parse(content, file.parent):
-            return [onnx.convert(graph, options, shapes) for shapes in variants]
+            return onnx, graph
         if frozen := tensorflow.parse(content):
-            return [tensorflow.convert(frozen, options, shapes) for shapes in variants]
+            return tensorflow, frozen
         raise CompileError("not an ONNX, TFLite or GraphDef model, or damaged or cut short")
 
 

@@ -26,7 +26,7 @@ def convert(graph: SourceGraph, options: ModelOptions, shapes: Mapping[str, Shap
         raise CompileError("the model has no outputs; name some with --outputs")
     if len(set(graph.inputs)) < len(graph.inputs):
         raise CompileError("the model lists one of its inputs twice")
-    operators = _operators_for(graph, outputs, cuts)
+    operators = operators_for(graph, outputs, cuts)
     _check_supported(operators)
     inputs = _inputs(graph, cuts, operators, outputs) if cuts or options.outputs else graph.inputs
     shapeable = {name: tensor for name, tensor in as_inputs.items() if tensor in inputs}
@@ -51,7 +51,7 @@ def _named(
     return [known[name] for name in names]
 
 
-def _operators_for(
+def operators_for(
     graph: SourceGraph, outputs: Sequence[Declaration], cuts: Collection[Declaration]
 ) -> list[Operator]:
     needed, operators = set(outputs).difference(cuts), []

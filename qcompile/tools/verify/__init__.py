@@ -1,0 +1,196 @@
+"""`verify`: a library against its model's own runtime, and against the float model before that."""
+
+import os
+import shlex
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+from qcompile.devices import open_device
+from qcompile.errors import VerifyError
+from qcompile.files import replacing
+from qcompile.frontends import ModelOptions, read_model
+from qcompile.layers import Layer, read_layers
+from qcompile.progress import progress
+from qcompile.tools.bench import bench
+from qcompile.tools.samples import Data, Preprocessing, Sample, Samples
+from qcompile.tools.verify.accuracy import Original
+from qcompile.tools.verify.check import DEEP_SAMPLES, Fault, Setting, VariantCheck
+from qcompile.tools.verify.differences import Difference, Tally, recoded
+from qcompile.tools.verify.page import render_page
+from qcompile.tools.verify.provenance import Provenance
+from qcompile.tools.verify.random_inputs import random_inputs
+from qcompile.tools.verify.references import reference_for
+from qcompile.tools.verify.results import Accuracy, LayerCheck, LayerError, Verification, badness
+from qcompile.tools.verify.subject import Subject, is_quantized
+
+__all__ = ["Verification", "verify"]
+
+
+def verify(
+    model: str | os.PathLike[str],
+    library: str | os.PathLike[str],
+    inputs: Data | None = None,
+    *,
+    preprocessing: Preprocessing | None = None,
+    original: str | os.PathLike[str] | None = None,
+    min_top1: float = 0,
+    device: str = "local",
+    threads: int | None = None,
+    page: str | os.PathLike[str] | None = None,
+) -> Verification:
+    """Runs `library` on `device` and `model` in its own runtime, on `inputs` or on random ones.
+
+    `original` is the float model that `model` was quantized from. It may be given as `model`
+    instead, if the quantized file lies beside it or beside the library. With less top-1 agreement
+    than `min_top1`, with the original if there is one, the library fails. `page` is an HTML file
+    to write. A library that differs is a result; what prevents the check is an error.
+    """
+    provenance = Provenance(Path(library))
+    source, floats = _models(Path(model), Path(original) if original else None, provenance)
+    if page and Path(page).resolve() in (p.resolve() for p in (Path(library), source, floats) if p):
+        raise VerifyError(f"{page} is the library or a model; give the page another name")
+    subjects = _subjects(source, provenance.options)
+    originals = _subjects(floats, _float_options(provenance.options)) if floats else ()
+    findings = _Findings(every_layer=bool(page))
+    with open_device(device) as where, tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
+        loaded = where.load(library, threads)
+        variants, setting = loaded.variants, Setting(where, threads, loaded.level, Path(folder))
+        given = Samples(inputs, [ports for ports, _ in variants], preprocessing) if inputs else None
+        layers = read_layers(library)[setting.level]
+        for index, (subject, ports) in enumerate(zip(subjects, variants)):
+            twin = Original(originals[index], subject) if originals else None
+            check = VariantCheck(subject, ports, provenance, setting, twin)
+            findings.add(check, _fitting(given, check) if given else _random(check), layers[index])
+
+    outputs, accuracy = findings.outputs(), findings.accuracy(floats) if floats else None
+    fault = findings.fault or _disagreement(accuracy.outputs if accuracy else outputs, min_top1)
+    result = Verification(
+        passed=not fault,
+        reason=fault.reason if fault else _praise(outputs),
+        first_bad_layer=fault.layer if fault else None,
+        model=str(source),
+        library=str(library),
+        device=where.name,
+        level=setting.level,
+        runtime=subjects[0].reference.kernels[0],
+        samples=findings.rows,
+        random=not inputs,
+        outputs=outputs,
+        layers=findings.layers(),
+        accuracy=accuracy,
+    )
+    if page:
+        timing = bench(library, device=device, threads=threads, per_layer=True)
+        _write(Path(page), render_page(result, timing, findings.covered))
+    return result
+
+
+class _Findings:
+    """Those of all variants. Where several have a layer, the worst counts."""
+
+    def __init__(self, every_layer: bool) -> None:
+        self.rows, self._every_layer = 0, every_layer
+        self.fault: Fault | None = None
+        self.covered: dict[str, list[str]] = {}
+        self._outputs: dict[str, Tally] = {}
+        self._against_float: dict[str, Tally] = {}
+        self._layers: dict[str, list[LayerCheck]] = defaultdict(list)
+        self._errors: dict[str, list[LayerError]] = defaultdict(list)
+
+    def add(self, check: VariantCheck, samples: Iterable[Sample], layers: Sequence[Layer]) -> None:
+        rows = check.compare_outputs(samples, self._outputs, self._against_float)
+        self.rows += rows
+        if not rows:
+            return
+        if self._every_layer or not check.is_settled:
+            own = check.check_layers()
+            self.fault = self.fault or (None if check.is_settled else check.fault(own))
+            self.covered |= check.cuts.covered_by([layer.tensor for layer in layers])
+            for layer in own:
+                self._layers[layer.tensor].append(layer)
+        for error in check.quantization_errors():
+            self._errors[error.tensor].append(error)
+
+    def outputs(self) -> tuple[Difference, ...]:
+        return tuple(tally.result() for tally in self._outputs.values())
+
+    def layers(self) -> tuple[LayerCheck, ...]:
+        return tuple(max(each, key=badness) for each in self._layers.values())
+
+    def accuracy(self, model: Path) -> Accuracy:
+        added = attrgetter("added")
+        errors = sorted((max(each, key=added) for each in self._errors.values()), key=added)
+        outputs = tuple(tally.result() for tally in self._against_float.values())
+        return Accuracy(str(model), outputs, tuple(reversed(errors)))
+
+
+def _models(model: Path, original: Path | None, provenance: Provenance) -> tuple[Path, Path | None]:
+    """The library's source, and its float original if that was given in either place."""
+    if original or provenance.is_source(model):
+        return model, original
+    library = provenance.library
+    layers = [each for level in read_layers(library).values() for each in level[0]]
+    if not any(layer.multiply_adds and "int" in layer.precision for layer in layers):
+        return model, None
+    if is_quantized(read_model(model, _float_options(provenance.options))[0]):
+        return model, None
+    if source := provenance.find_source(library.parent, model.parent, Path()):
+        return source, model
+    command = shlex.join(
+        ["qcompile", "verify", "QUANTIZED", str(library), "--original", str(model)]
+    )
+    raise VerifyError(
+        f"{model} is a float model, and the quantized one that {library} was compiled from is "
+        f"not beside either; name both: {command}"
+    )
+
+
+def _float_options(options: ModelOptions) -> ModelOptions:
+    return replace(options, rounding="fp32", dequantize=False)
+
+
+def _subjects(path: Path, options: ModelOptions) -> list[Subject]:
+    reference = reference_for(path, options)
+    return [Subject(path, options, shapes, reference) for shapes in options.variants()]
+
+
+def _fitting(samples: Samples, check: VariantCheck) -> Iterator[Sample]:
+    for sample in progress("comparing", samples):
+        if all(sample.inputs[port.name].shape == port.shape for port in check.inputs):
+            yield sample
+
+
+def _random(check: VariantCheck) -> Iterator[Sample]:
+    pairs = list(zip(check.subject.inputs, check.inputs))
+    rows = next((port.shape[0] for port in check.inputs if len(port.shape) > 1), 1) or 1
+    drawn = random_inputs(check.subject, DEEP_SAMPLES)
+    for arrays in progress("comparing", drawn, total=DEEP_SAMPLES):
+        inputs = {a.name: recoded(arrays[a.name], a, b) for a, b in pairs}
+        yield Sample(("a random input",) * rows, inputs)
+
+
+def _disagreement(outputs: Sequence[Difference], least: float) -> Fault | None:
+    shares = [output.top1 for output in outputs if output.top1 is not None]
+    if least and not shares:
+        raise VerifyError("--min-top1 needs an output with a score for each class")
+    if shares and min(shares) < least:
+        return Fault(f"the top-1 agreement of {min(shares):.1%} is below {least:.1%}")
+    return None
+
+
+def _praise(outputs: Sequence[Difference]) -> str:
+    if any(output.largest for output in outputs):
+        return "each layer is within rounding, and chained they give the library's outputs"
+    return "the library's outputs are those of its model"
+
+
+def _write(page: Path, text: str) -> None:
+    try:
+        with replacing(page) as (file,):
+            file.write(text.encode())
+    except OSError as error:
+        raise VerifyError(f"cannot write {page}: {error.strerror}") from None

@@ -1,0 +1,215 @@
+"""Cuts a model into layers, and compiles them all into one library.
+
+A layer ends at a tensor of codes or at a fake-quant, so that it rounds once. Each cut has a switch:
+the layers below read either a value that is fed in, or the result of the layer above.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import count
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import graph, ops
+from qcompile.devices import LoadedModel
+from qcompile.ops.quantization import CODES
+from qcompile.passes.common_subexpressions import merge_common_subexpressions
+from qcompile.passes.dequantize import dequantize_graph
+from qcompile.passes.fold_constants import fold_constants
+from qcompile.passes.grids import grid_of
+from qcompile.passes.rewrite import Rewriter, calls_of
+from qcompile.runtime import Port
+from qcompile.tools.verify.differences import recoded
+from qcompile.tools.verify.references import Arrays, Node
+from qcompile.tools.verify.subject import Subject, ports_of, steps_of
+
+# Ops of all formats, in lower case and without underscores. Floats are cut before these two kinds.
+_PRODUCTS = ("conv", "matmul", "gemm", "fullyconnected", "lstm")  # as parts of names
+# In these, a float's last bit can change the result by any amount.
+_DECISIONS = {
+    *("argmax", "argmin", "topk", "topkv2", "tflitedetectionpostprocess"),
+    *("equal", "notequal", "less", "lessequal", "lessorequal"),
+    *("greater", "greaterequal", "greaterorequal"),
+    *("floor", "ceil", "round", "rint", "sign", "floordiv", "floormod", "mod"),
+    *("dynamicquantizelinear", "dynamicquantizematmul", "quantizev2"),
+}
+
+_CONVERSIONS = "quantizelinear", "dequantize", "fakequant"  # as starts of names
+# These hand on the error of their input, and add none.
+_MOVES = {
+    *("identity", "reshape", "flatten", "squeeze", "unsqueeze", "expanddims", "transpose"),
+    *("slice", "stridedslice", "split", "pad", "maxpool", "maxpool2d"),
+}
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A layer, by the tensor that it ends in."""
+
+    port: Port  # in the model's terms
+    step: float | None
+    nodes: tuple[Node, ...]  # those that no earlier layer has, in order
+    coarse: bool  # whether it rounds to a range that it finds at run time
+
+    @property
+    def only_moves(self) -> bool:
+        return _plain_name(self.op) in _MOVES
+
+    @property
+    def op(self) -> str:
+        """The one that says most about the layer."""
+        return min((node.op for node in self.nodes), key=_insignificance, default="")
+
+
+class Cuts:
+    """The layers of `subject`, the model's outputs among them, and the module that holds them."""
+
+    def __init__(self, subject: Subject) -> None:
+        outputs = [port.name for port in subject.outputs]
+        names = _chosen(subject)
+        module = subject.tapped([*dict.fromkeys([*names, *outputs])])
+        ports, steps = {port.name: port for port in ports_of(module)[1]}, steps_of(module)
+        if subject.options.dequantize:
+            passes = [fold_constants(), dequantize_graph([]), merge_common_subexpressions()]
+            module = tvm.transform.Sequential(passes)(module)
+        coarse = _coarse_outputs(module, set(names))
+        self.layers = [
+            Cut(ports[name], steps[name], own, name in coarse)
+            for name, own in _nodes_by_layer(subject.nodes, list(ports))
+        ]
+        self.module, self._switches = _with_switches(module, names, subject.options.dequantize)
+        self._ports = {port.name: port for port in ports_of(self.module)[0]} | ports
+
+    def run(self, library: LoadedModel, inputs: Arrays, fed: Arrays) -> dict[str, np.ndarray]:
+        """Every layer's result. Readers of a tensor in `fed` get that, and others its layer's."""
+        arrays = dict(inputs)
+        for name, (value, switch) in self._switches.items():
+            port, arrays[switch] = self._ports[value], np.asarray(name in fed)
+            arrays[value] = (
+                recoded(fed[name], self._ports[name], port)
+                if name in fed
+                else np.zeros(port.shape, port.dtype)
+            )
+        return library.run(arrays)
+
+    def covered_by(self, tensors: Sequence[str]) -> dict[str, list[str]]:
+        """The layers that each kernel works on, if kernels compute these tensors and no others."""
+        owners = {
+            name: cut.port.name
+            for cut in reversed(self.layers)
+            for node in cut.nodes
+            for name in (node.name, *node.outputs)
+        } | {cut.port.name: cut.port.name for cut in self.layers}
+        visible, parts = {owners.get(tensor) for tensor in tensors}, {}
+        fused: dict[str, list[str]] = {}  # into the kernel of their first reader
+        for cut in self.layers:
+            above = (part for node in cut.nodes for x in node.inputs for part in fused.pop(x, ()))
+            parts[cut.port.name] = [*above, cut.port.name]
+            if cut.port.name not in visible:
+                fused[cut.port.name] = parts[cut.port.name]
+        return {tensor: parts[owners[tensor]] for tensor in tensors if tensor in owners}
+
+
+def _chosen(subject: Subject) -> list[str]:
+    if not (names := subject.computed_tensors()):
+        return []
+    main = subject.tapped(names)["main"]
+    calls, tensors = calls_of(main), dict(zip(names, graph.results_of(main)))
+    chosen = {
+        name
+        for name, tensor in tensors.items()
+        if graph.dtype_of(tensor) in CODES or graph.op_name(calls.get(tensor)) == ops.FAKE_QUANT
+    }
+    # A cut between codes and the product that reads them would put that product in float.
+    from_codes = chosen | {port.name for port in subject.inputs if port.dtype.name in CODES}
+    for node in subject.nodes:
+        floats = {
+            x for x in node.inputs if x in tensors and graph.dtype_of(tensors[x]) == "float32"
+        }
+        if _plain_name(node.op) in _DECISIONS:
+            chosen |= floats
+        elif _is_product(node.op):
+            chosen |= floats - from_codes
+        elif from_codes.intersection(node.inputs):
+            from_codes.update(node.outputs)
+    first_names = {tensors[name]: name for name in reversed(names) if name in chosen}
+    return [
+        name for name in names if first_names.get(tensors[name]) == name and tensors[name] in calls
+    ]
+
+
+def _plain_name(op: str) -> str:
+    return op.lower().replace("_", "")
+
+
+def _is_product(op: str) -> bool:
+    return any(part in _plain_name(op) for part in _PRODUCTS)
+
+
+def _insignificance(op: str) -> tuple[bool, bool, bool]:
+    name = _plain_name(op)
+    return not _is_product(op), name.startswith(_CONVERSIONS), name in _MOVES
+
+
+def _nodes_by_layer(
+    nodes: Sequence[Node], ends: Sequence[str]
+) -> Iterator[tuple[str, tuple[Node, ...]]]:
+    """In the order in which the layers end."""
+    places = {name: place for place, node in enumerate(nodes) for name in node.outputs}
+    taken: set[int] = set()
+    for end in sorted(ends, key=lambda name: places.get(name, -1)):
+        own, pending = set(), [end]
+        while pending:
+            place = places.get(name := pending.pop())
+            if place is not None and (name == end or place not in taken):
+                own.add(place)
+                taken.add(place)
+                pending += nodes[place].inputs
+        yield end, tuple(nodes[place] for place in sorted(own))
+
+
+def _coarse_outputs(module: tvm.IRModule, cuts: set[str]) -> set[str]:
+    """Those whose layer has a fake-quant with a range that is not constant."""
+    main = module["main"]
+    outputs = list(zip(graph.signature_of(module).outputs, graph.results_of(main)))
+    fed, coarse = {tensor for port, tensor in outputs if port.name in cuts}, set()
+    for var, call in calls_of(main).items():
+        operands = graph.operands_of(call)
+        rounds = graph.op_name(call) == ops.FAKE_QUANT and graph.value_of(operands[1]) is None
+        if rounds or any(x in coarse and x not in fed for x in operands):
+            coarse.add(var)
+    return {port.name for port, tensor in outputs if tensor in coarse}
+
+
+def _with_switches(
+    module: tvm.IRModule, names: Sequence[str], in_float: bool
+) -> tuple[tvm.IRModule, dict[str, tuple[str, str]]]:
+    """Also returns, for each cut, the names of its two new inputs: the value and the switch."""
+    main, signature = module["main"], graph.signature_of(module)
+    results, own = graph.results_of(main), len(signature.inputs)
+    cuts = {tensor: port.name for port, tensor in zip(signature.outputs[: len(names)], results)}
+    taken = {port.name for port in (*signature.inputs, *signature.outputs)}
+    unused = (name for number in count() if (name := f"fed{number}") not in taken)
+    builder, switches = Rewriter(main), {}
+    builder.params = builder.params[:own]
+    read: dict[relax.Expr, relax.Expr] = {}
+    for var, call in calls_of(main).items():
+        operands = [read.get(x, x) for x in graph.operands_of(call)]
+        builder.name = var.name
+        builder.keep(var, graph.with_operands(call, operands))
+        if var in cuts:
+            value = builder.input(next(unused), graph.shape_of(var), graph.dtype_of(var))
+            switch = builder.input(next(unused), (), "bool")
+            switches[cuts[var]] = value.name, switch.name
+            read[var] = builder.emit(relax.op.where(switch, value, var))
+            if grid_of(call) and not in_float:  # so that its readers still run in integers
+                read[var] = builder.emit(graph.with_operands(call, [read[var], *operands[1:]]))
+    added = (graph.Port(param.name) for param in builder.params[own:])
+    signature = replace(signature, inputs=(*signature.inputs, *added))
+    builder.params += main.params[own:]
+    function = builder.function(results, main.attrs)
+    function = function.with_attr(graph.SIGNATURE, json.dumps(asdict(signature)))
+    return tvm.IRModule({"main": function}), switches

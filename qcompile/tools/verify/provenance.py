@@ -1,0 +1,71 @@
+"""What a library says of its making, and making more the same way."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from qcompile import graph
+from qcompile.codegen import write_library
+from qcompile.compiler import DEFAULT_THREADS, lower
+from qcompile.files import fingerprint
+from qcompile.frontends import ModelOptions
+from qcompile.passes.pipeline import optimize
+from qcompile.runtime import LoadError, describe
+from qcompile.targets import Gpu, Target
+
+
+class Provenance:
+    def __init__(self, library: Path) -> None:
+        self.library, description = library, describe(library)
+        try:
+            recorded = description["options"]
+            self.options = ModelOptions(**{f.name: recorded[f.name] for f in fields(ModelOptions)})
+            self._threads, self._source = recorded["threads"], recorded["source"]
+            self._levels = {level["name"]: _target(level) for level in description["levels"]}
+        except (KeyError, TypeError):
+            raise LoadError(
+                f"{library}: the library does not say how it was made; compile it again"
+            ) from None
+
+    def is_source(self, path: Path) -> bool:
+        try:
+            fits = path.is_file() and path.stat().st_size == self._source["bytes"]
+            return fits and fingerprint(path) == self._source
+        except OSError:
+            return False
+
+    def find_source(self, *folders: Path) -> Path | None:
+        return next(filter(self.is_source, (path for each in folders for path in _in(each))), None)
+
+    def lowered(self, module: tvm.IRModule, level: str) -> tvm.IRModule:
+        optimized = optimize(module, [], self.options.dequantize)
+        return lower(optimized, self._levels[level], self._threads or DEFAULT_THREADS, [])
+
+    def write(self, lowered: tvm.IRModule, level: str, path: Path) -> Path:
+        write_library([lowered], self._levels[level], path)
+        return path
+
+    def first_foreign_layer(self, lowered: tvm.IRModule) -> str | None:
+        """The first one with a constant that is nowhere in the library's file."""
+        content = self.library.read_bytes()
+        for var, value in graph.bindings_of(lowered["main"]):
+            for array in map(graph.value_of, graph.operands_of(value)):
+                if array is not None and array.tobytes() not in content:
+                    return str(var.name)
+        return None
+
+
+def _target(level: Mapping[str, Any]) -> Target:
+    values: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in level["profile"].items()
+    }
+    return (Gpu if "sm" in values else Target)(**values)
+
+
+def _in(folder: Path) -> Iterator[Path]:
+    return iter(sorted(folder.iterdir()) if os.access(folder, os.R_OK) else ())

@@ -1,0 +1,72 @@
+"""Random inputs that a model accepts, and that use the range that it was quantized for."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import attributes_of, dtype_of, op_name, operands_of, shape_of
+from qcompile.passes import axes, selection
+from qcompile.passes.grids import grid_of
+from qcompile.passes.rewrite import calls_of, scalar_of
+from qcompile.runtime import Port
+from qcompile.tools.verify.subject import Subject
+
+_Calls = Mapping[relax.Var, relax.Call]
+
+
+def random_inputs(subject: Subject, count: int) -> Iterator[dict[str, np.ndarray]]:
+    main, random = subject.module["main"], np.random.default_rng(0)
+    calls = calls_of(main)
+    for _ in range(count):
+        yield {
+            port.name: np.asarray(_draw(port, param, calls, random), port.dtype)
+            for port, param in zip(subject.inputs, main.params)
+        }
+
+
+def _draw(port: Port, param: relax.Var, calls: _Calls, random: np.random.Generator) -> np.ndarray:
+    if port.dtype.kind == "f":
+        span = _quantized_span(param, calls)
+        return random.uniform(*span, port.shape) if span else random.standard_normal(port.shape)
+    if port.scale is None and (rows := _rows_indexed_by(param, calls)) and "mask" not in port.name:
+        return random.integers(0, rows, port.shape)
+    if port.dtype.kind in "iu" and port.dtype.itemsize <= 2:
+        limits = np.iinfo(port.dtype)
+        return random.integers(limits.min, limits.max, port.shape, endpoint=True)
+    # Ones and then zeros are a mask, and are also valid as flags, counts and lengths.
+    length = port.shape[-1] if port.shape else 1
+    ones = np.arange(length) < random.integers((length + 1) // 2, length, endpoint=True)
+    return np.resize(ones, port.shape)
+
+
+def _quantized_span(param: relax.Var, calls: _Calls) -> tuple[float, float] | None:
+    """The range of the quantization that the input meets first, with only moves before it."""
+    moved = {param}
+    for var, call in calls.items():
+        if operands_of(call)[0] not in moved:
+            continue
+        if op_name(call) in selection.BY_POSITION:
+            moved.add(var)
+        elif (grid := grid_of(call)) and np.all(grid.is_regular):
+            return float(grid.bottom.min()), float(grid.top.max())
+        elif op_name(call) == ops.QUANTIZE:
+            scale, zero = scalar_of(call.args[1]), scalar_of(call.args[2])
+            if scale is not None and zero is not None:
+                limits = np.iinfo(zero.dtype)
+                ends = [(code - int(zero)) * float(scale) for code in (limits.min, limits.max)]
+                return min(ends), max(ends)
+    return None
+
+
+def _rows_indexed_by(param: relax.Var, calls: _Calls) -> int | None:
+    """The length of the shortest table that the input's values pick from."""
+    indices, lengths = {param}, []
+    for var, call in calls.items():
+        operands = operands_of(call)
+        if op_name(call) == axes.TAKE and operands[1] in indices:
+            lengths.append(shape_of(operands[0])[attributes_of(call)["axis"]])
+        elif dtype_of(var) in ("int32", "int64") and indices.intersection(operands):
+            indices.add(var)
+    return min(lengths, default=None)

@@ -1,0 +1,20 @@
+"""The runtimes that libraries are checked against, one for each format."""
+
+from pathlib import Path
+
+from qcompile.frontends import ModelOptions, onnx, parse_model, tflite
+from qcompile.tools.verify.references.litert import LiteRt
+from qcompile.tools.verify.references.onnx_runtime import OnnxRuntime
+from qcompile.tools.verify.references.reference import Arrays, Node, Reference, Session
+from qcompile.tools.verify.references.tensorflow import TensorFlow
+
+__all__ = ["Arrays", "Node", "Reference", "Session", "reference_for"]
+
+
+def reference_for(path: Path, options: ModelOptions) -> Reference:
+    frontend, graph = parse_model(path)
+    if frontend is onnx:
+        return OnnxRuntime(graph)
+    if frontend is tflite:
+        return LiteRt(graph, path.read_bytes(), exact=options.rounding == "tflite")
+    return TensorFlow(graph, path.read_bytes(), tract=options.fake_quant == "tract")

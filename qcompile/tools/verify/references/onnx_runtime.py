@@ -1,0 +1,193 @@
+"""ONNX Runtime, kept away from the kernels that saturate on x86 without VNNI."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+from types import ModuleType
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from qcompile.frontends.onnx.conversion import values_read_by
+from qcompile.frontends.onnx.source import SourceGraph
+from qcompile.runtime import Port
+from qcompile.tools.verify.references.reference import Arrays, Node, Reference, Session, imported
+
+# The positions of each operand's codes and zero point, and of the result's zero point.
+_PRODUCTS = {
+    "ConvInteger": ([(0, 2), (1, 3)], None),
+    "DynamicQuantizeMatMul": ([(1, 3)], None),
+    "MatMulInteger": ([(0, 2), (1, 3)], None),
+    "MatMulIntegerToFloat": ([(0, 4), (1, 5)], None),
+    "QGemm": ([(0, 2), (3, 5)], 8),
+    "QLinearConv": ([(0, 2), (3, 5)], 7),
+    "QLinearMatMul": ([(0, 2), (3, 5)], 7),
+}
+
+
+class OnnxRuntime(Reference):
+    """Fused, it sums in int32, which a near-dead channel's bias can make wrap around."""
+
+    def __init__(self, graph: SourceGraph) -> None:
+        self._graph, name = graph, f"ONNX Runtime {_runtime().__version__}"
+        self.kernels = name, f"{name} without fusion"
+
+    def nodes(self, inputs: Sequence[str], outputs: Sequence[str]) -> list[Node]:
+        return [
+            Node(node.output[0], node.op_type, (*values_read_by(node),), (*node.output,))
+            for node in self._graph.nodes_for(outputs, inputs, values_read_by)
+        ]
+
+    def _open(self, kernels: str, inputs: Sequence[Port], wanted: Sequence[Port]) -> Session:
+        model = self._part(inputs, [port.name for port in wanted])
+        return open_session(model, fuse=kernels == self.kernels[0])
+
+    def _part(self, inputs: Sequence[Port], outputs: Sequence[str]) -> onnx.ModelProto:
+        source, given = self._graph, {port.name for port in inputs}
+        graph = helper.make_graph(
+            source.nodes_for(outputs, given),
+            "part",
+            [
+                helper.make_tensor_value_info(
+                    port.name, helper.np_dtype_to_tensor_dtype(port.dtype), port.shape
+                )
+                for port in inputs
+            ],
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            [tensor for name, tensor in source.initializers.items() if name not in given],
+        )
+        for node in graph.node:  # an input may be cut at one of a node's outputs
+            node.output[:] = [f"{name}/unused" if name in given else name for name in node.output]
+        # Before version 4 an initializer had to be an input too.
+        version = max(source.model.ir_version, 4)
+        return helper.make_model(graph, opset_imports=source.model.opset_import, ir_version=version)
+
+
+def open_session(model: onnx.ModelProto, fuse: bool, save_as: str = "") -> Session:
+    """Runs `model`, which it rewrites, with exact integer sums on any machine.
+
+    With `fuse`, QDQ patterns become integer kernels as they do by default; without it, every node
+    runs as written. `save_as` is a path for the graph that ONNX Runtime runs in the end.
+    """
+    runtime, names = _runtime(), [output.name for output in model.graph.output]
+    shifted = set()
+    if fuse:
+        _unshare_zero_points(model.graph)
+        shifted = _make_activations_unsigned(model.graph)
+    _make_products_unsigned(model)
+    options, levels = runtime.SessionOptions(), runtime.GraphOptimizationLevel
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = (
+        levels.ORT_ENABLE_EXTENDED if fuse else levels.ORT_DISABLE_ALL
+    )
+    options.optimized_model_filepath = save_as
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = runtime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+    def run(feeds: Arrays) -> dict[str, np.ndarray]:
+        return {
+            name: np.asarray(value ^ 128).view(np.int8) if name in shifted else value
+            for name, value in zip(names, session.run(names, feeds))
+        }
+
+    return run
+
+
+def _runtime() -> ModuleType:
+    return imported("onnxruntime", "ONNX Runtime", "onnxruntime")
+
+
+def _unshare_zero_points(graph: onnx.GraphProto) -> None:
+    """PyTorch stores equal ones once; ONNX Runtime's exact mode fails on a shared zero point."""
+    literals = {tensor.name: tensor for tensor in graph.initializer}
+
+    def add_copy(name: str, original: str) -> str:
+        literals[name] = graph.initializer.add()
+        literals[name].CopyFrom(literals[original])
+        literals[name].name = name
+        return name
+
+    for node in list(graph.node):
+        if node.op_type == "Identity" and node.input[0] in literals:
+            add_copy(node.output[0], node.input[0])
+            graph.node.remove(node)
+        elif node.op_type == "DequantizeLinear" and literals.keys() & node.input[2:]:
+            node.input[2] = add_copy(f"{node.output[0]}/own_zero", node.input[2])
+
+
+def _make_activations_unsigned(graph: onnx.GraphProto) -> set[str]:
+    """Adds 128 to the int8 codes between a Q and its DQs, and returns their names.
+
+    ONNX Runtime does the same to reach its integer kernels, but not to codes that are outputs.
+    """
+    literals = {tensor.name: tensor for tensor in graph.initializer}
+    literals |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
+    signed = {name for name, t in literals.items() if t.data_type == onnx.TensorProto.INT8}
+    readers, shifted = defaultdict(list), set()
+    for node in graph.node:
+        for name in values_read_by(node):
+            readers[name].append(node)
+    for node in graph.node:
+        if node.op_type != "QuantizeLinear" or node.input[0] in literals:
+            continue
+        pair = [node, *readers[node.output[0]]]
+        if (
+            all(each.op_type == "DequantizeLinear" for each in pair[1:])
+            and all(signed.intersection(each.input[2:]) for each in pair)
+            and not any(a.name == "output_dtype" and a.i for a in node.attribute)
+        ):
+            shifted.add(node.output[0])
+            for each in pair:
+                zero = numpy_helper.to_array(literals[each.input[2]]).view(np.uint8) ^ np.uint8(128)
+                each.input[2] = f"{each.output[0]}/unsigned_zero"
+                graph.initializer.append(numpy_helper.from_array(np.asarray(zero), each.input[2]))
+    for value in *graph.value_info, *graph.output:
+        if value.name in shifted and value.HasField("type"):
+            value.type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    return shifted
+
+
+def _make_products_unsigned(model: onnx.ModelProto) -> None:
+    """Adds 128 to the int8 codes and zero points of integer products, which keeps their meaning.
+
+    The u8 x u8 kernels are exact everywhere, and this serves every mix of the two types.
+    """
+    graph, int8, uint8 = model.graph, onnx.TensorProto.INT8, onnx.TensorProto.UINT8
+    if not any(node.op_type in _PRODUCTS for node in graph.node):
+        return
+    values = [*graph.input, *onnx.shape_inference.infer_shapes(model).graph.value_info]
+    signed = {value.name for value in values if value.type.tensor_type.elem_type == int8}
+    signed |= {tensor.name for tensor in graph.initializer if tensor.data_type == int8}
+    nodes: list[onnx.NodeProto] = []
+    names = (f"unsigned/{number}" for number in count())
+
+    def constant(value: np.generic) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.asarray(value), next(names)))
+        return graph.initializer[-1].name
+
+    def shifted(source: str, by: int, to: int, target: str = "") -> str:
+        wide, moved, target = next(names), next(names), target or next(names)
+        nodes.append(helper.make_node("Cast", [source], [wide], to=onnx.TensorProto.INT32))
+        nodes.append(helper.make_node("Add", [wide, constant(np.int32(by))], [moved]))
+        nodes.append(helper.make_node("Cast", [moved], [target], to=to))
+        return target
+
+    for node in graph.node:
+        operands, result_zero = _PRODUCTS.get(node.op_type, ([], None))
+        for codes, zero in operands:
+            node.input.extend([""] * (zero + 1 - len(node.input)))
+            if signed & {node.input[codes], node.input[zero]}:
+                node.input[codes] = shifted(node.input[codes], 128, uint8)
+                node.input[zero] = shifted(node.input[zero] or constant(np.int8(0)), 128, uint8)
+        if result_zero and signed.intersection(node.input[result_zero : result_zero + 1]):
+            node.input[result_zero] = shifted(node.input[result_zero], 128, uint8)
+            result, node.output[0] = node.output[0], next(names)
+            nodes.append(node)
+            shifted(node.output[0], -128, int8, result)
+        else:
+            nodes.append(node)
+    graph.ClearField("node")
+    graph.node.extend(nodes)

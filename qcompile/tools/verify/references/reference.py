@@ -1,0 +1,65 @@
+"""What `verify` asks of a model's own runtime."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
+
+import numpy as np
+
+from qcompile.errors import VerifyError, first_line
+from qcompile.runtime import Port
+
+Arrays = Mapping[str, np.ndarray]
+Session = Callable[[Arrays], dict[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Node:
+    """An op of the source model, in any format."""
+
+    name: str  # what the frontend calls the variables that it makes for it
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Reference(ABC):
+    """A runtime, with the ways in which it can compute a model.
+
+    `kernels` names those. The first is what users run; the last is the one to believe.
+    """
+
+    kernels: tuple[str, ...]
+
+    @abstractmethod
+    def nodes(self, inputs: Sequence[str], outputs: Sequence[str]) -> list[Node]:
+        """Those between these tensors, each after its inputs."""
+
+    @abstractmethod
+    def _open(self, kernels: str, inputs: Sequence[Port], wanted: Sequence[Port]) -> Session: ...
+
+    def session(self, kernels: str, inputs: Sequence[Port], wanted: Sequence[Port]) -> Session:
+        """Computes the `wanted` tensors. A recurrent model's state lasts from call to call."""
+        with _failing_as(kernels):
+            return _failing_as(kernels)(self._open(kernels, inputs, wanted))
+
+
+def imported(module: str, runtime: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise VerifyError(
+            f"this model is checked against {runtime}: pip install 'qcompile[{extra}]' "
+            f"({first_line(error)})"
+        ) from None
+
+
+@contextmanager
+def _failing_as(kernels: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # these runtimes' errors have no other base in common
+        raise VerifyError(f"{kernels} cannot run the model: {first_line(error)}") from error

@@ -1,0 +1,103 @@
+"""The part of a model that one variant of a library stands for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from qcompile import ops
+from qcompile.codegen.program import port_of
+from qcompile.frontends import ModelOptions, read_model
+from qcompile.graph import Shape, dtype_of, op_name, operands_of, results_of, signature_of
+from qcompile.ops.quantization import CODES
+from qcompile.passes import selection
+from qcompile.passes.grids import grid_of
+from qcompile.passes.rewrite import calls_of, scalar_of
+from qcompile.runtime import Port
+from qcompile.tools.verify.references import Node, Reference, Session
+
+
+class Subject:
+    """Ports are in the model's terms: under `--dequantize` they are still the file's codes."""
+
+    def __init__(
+        self, path: Path, options: ModelOptions, shapes: Mapping[str, Shape], reference: Reference
+    ) -> None:
+        self.path, self.reference = path, reference
+        self.options = replace(options, shapes={name: [shape] for name, shape in shapes.items()})
+        (self.module,) = read_model(path, self.options)
+        self.inputs, self.outputs = ports_of(self.module)
+        self.remembers = bool(signature_of(self.module).states)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Those that depend on an input, in order."""
+        inputs, outputs = ([port.name for port in side] for side in (self.inputs, self.outputs))
+        varying, nodes = set(inputs), []
+        for node in self.reference.nodes(inputs, outputs):
+            if varying.intersection(node.inputs):
+                varying.update(node.outputs)
+                nodes.append(node)
+        return nodes
+
+    def computed_tensors(self) -> list[str]:
+        """Those that some op makes in each call, as against constants and second names."""
+        main, inputs = self.module["main"], {port.name for port in self.inputs}
+        varying = set(main.params)
+        for var, call in calls_of(main).items():
+            if varying.intersection(operands_of(call)):
+                varying.add(var)
+        made = {var.name for var in varying} - inputs
+        used = {x for node in self.nodes for x in node.inputs} | {y.name for y in self.outputs}
+        return [
+            name
+            for node in self.nodes
+            for name in node.outputs
+            if name in used and name not in inputs and made & {node.name, name}
+        ]
+
+    def tapped(self, tensors: Sequence[str]) -> tvm.IRModule:
+        """The module with these outputs, and with all of its inputs."""
+        inputs = [port.name for port in self.inputs]
+        return read_model(self.path, replace(self.options, inputs=inputs, outputs=tensors))[0]
+
+    def session(self, wanted: Sequence[Port], kernels: str | None = None) -> Session:
+        return self.reference.session(kernels or self.reference.kernels[0], self.inputs, wanted)
+
+
+def is_quantized(module: tvm.IRModule) -> bool:
+    return any(
+        op_name(call) in (ops.FAKE_QUANT, ops.DEQUANTIZE) or dtype_of(var) in CODES
+        for var, call in calls_of(module["main"]).items()
+    )
+
+
+def ports_of(module: tvm.IRModule) -> tuple[list[Port], list[Port]]:
+    main, signature = module["main"], signature_of(module)
+    inputs = [*map(port_of, signature.inputs, main.params)]
+    return inputs, [*map(port_of, signature.outputs, results_of(main))]
+
+
+def steps_of(module: tvm.IRModule) -> dict[str, float | None]:
+    """For each output, the distance between neighbouring values, if it has one."""
+    calls = calls_of(module["main"])
+
+    def step(port: Port, tensor: relax.Expr) -> float | None:
+        if port.dtype.kind != "f":
+            return abs(port.scale or 1)
+        while op_name(calls.get(tensor)) in (selection.RESHAPE, "relax.permute_dims"):
+            tensor = calls[tensor].args[0]
+        call = calls.get(tensor)
+        if grid := grid_of(call):
+            return float(grid.step.max()) if np.all(grid.is_regular) else None
+        if call is None or op_name(call) != ops.DEQUANTIZE or dtype_of(call.args[0]) not in CODES:
+            return None
+        scale = scalar_of(call.args[1])
+        return None if scale is None else abs(float(scale))
+
+    outputs = zip(ports_of(module)[1], results_of(module["main"]))
+    return {port.name: step(port, tensor) for port, tensor in outputs}
