@@ -1,35 +1,52 @@
 """Compiles a quantized neural network into one small, fast shared library.
 
-Loading and running a library needs only NumPy. TVM is imported when `compile` is first used.
+Importing this package, and loading and running a library, need only NumPy. Each command of the
+shell has a function here, which imports what else it needs when it is first used.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qcompile.errors import CompileError, VerifyError
+from qcompile.errors import CompileError, InputError, VerifyError
 from qcompile.runtime import LoadError, Model, load
 
 __all__ = [
     "CompileError",
+    "InputError",
     "LoadError",
     "Model",
+    "Preprocessing",
     "VerifyError",
     "bench",
     "compile",
+    "inspect",
+    "list_targets",
     "load",
+    "quantize",
+    "run",
     "verify",
 ]
 
-# The modules of the functions that are imported when first used.
+# The modules of the names that are imported when first used.
 _HOMES = {
+    "Preprocessing": "qcompile.tools.pictures",
     "bench": "qcompile.tools.bench",
     "compile": "qcompile.compiler",
+    "inspect": "qcompile.tools.inspect",
+    "list_targets": "qcompile.tools.targets",
+    "quantize": "qcompile.tools.quantize",
+    "run": "qcompile.tools.run",
     "verify": "qcompile.tools.verify",
 }
 
 if TYPE_CHECKING:
     from qcompile.compiler import compile
     from qcompile.tools.bench import bench
+    from qcompile.tools.inspect import inspect
+    from qcompile.tools.pictures import Preprocessing
+    from qcompile.tools.quantize import quantize
+    from qcompile.tools.run import run
+    from qcompile.tools.targets import list_targets
     from qcompile.tools.verify import verify
 else:
 
@@ -37,3 +54,6 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

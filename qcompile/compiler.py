@@ -9,25 +9,23 @@ from typing import cast
 import numpy as np
 import tvm
 
-from qcompile import ops
 from qcompile.codegen import check_profile, write_library
+from qcompile.dump import Dump
 from qcompile.errors import CompileError, located
 from qcompile.files import fingerprint
 from qcompile.frontends import ModelOptions, read_model
+from qcompile.frontends.options import Shapes
 from qcompile.graph import Shape, signature_of
 from qcompile.layers import Layer
 from qcompile.ops.fake_quantization import ROUNDINGS as FAKE_QUANT_ROUNDINGS
-from qcompile.passes.dequantize import NAME as DEQUANTIZE
-from qcompile.passes.fake_quant_to_integer import NAME as FAKE_QUANT_TO_INTEGER
 from qcompile.passes.fuse import fuse_groups
 from qcompile.passes.input_stats import input_stats_of
-from qcompile.passes.integer_products import NAME as INTEGER_PRODUCTS
 from qcompile.passes.lower import lower_groups
 from qcompile.passes.pipeline import optimize
 from qcompile.passes.rewrite import Refusal
 from qcompile.passes.short_roundings import shorten_roundings
 from qcompile.records import Record, choices_for, latest_threads, read_records
-from qcompile.report import RecordUse, Remark, Report, multiply_adds
+from qcompile.report import RecordUse, Remark, Report, precision_of
 from qcompile.schedules.knobs import Choice
 from qcompile.targets import Target, find_target
 
@@ -45,7 +43,9 @@ def compile(
     threads: int | None = None,
     records: str | os.PathLike[str] | None = None,
     name: str | None = None,
-    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    strict: bool = False,
+    dump: str | os.PathLike[str] | None = None,
+    shapes: Shapes | None = None,
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
     rounding: str = "fp32",
@@ -60,8 +60,9 @@ def compile(
     `outputs` cut the graph at those tensors. `fake_quant` is "tensorflow" or "tract", whose
     roundings differ. `dequantize` makes the graph float, with fake-quants. `input_stats` gives
     quantized inputs a mean and a standard deviation to check. `records` is a file that `tune`
-    wrote, whose last run then gives the default of `threads`. Raises `CompileError`, and then
-    writes nothing.
+    wrote, whose last run then gives the default of `threads`. `strict` refuses a convolution or
+    matmul that stays in float. `dump` is a folder for the graph after each pass, and each kernel's
+    schedule and assembly. Raises `CompileError`, and then writes nothing but that dump.
     """
     started = time.perf_counter()
     profile, library = find_target(target), Path(output)
@@ -70,6 +71,8 @@ def compile(
         raise CompileError(f"threads must be at least 1, not {threads}")
     if library.resolve() == Path(model).resolve():
         raise CompileError(f"{library} is the model itself; give the library another name")
+    if strict and dequantize:
+        raise CompileError("--strict asks for integers, which --dequantize removes")
     options = model_options(shapes, inputs, outputs, rounding, fake_quant, dequantize)
     known = [] if records is None else read_records(records)
     counts = [threads or latest_threads(known, t.name) or DEFAULT_THREADS for t in profile.levels]
@@ -80,12 +83,19 @@ def compile(
         sources = read_model(model, options)
         stats = input_stats_of(signature_of(sources[0]), input_stats or {})
         stats = stats if dequantize or input_stats else []
-        graphs = [optimize(graph, refusals, dequantize) for graph in sources]
-        variants = [
-            lower(graph, level, count, layers, choices_for(known, level.name, count))
-            for level, count in zip(profile.levels, counts)
-            for graph in graphs
-        ]
+        dumped, graphs, variants = Dump(None if dump is None else Path(dump)), [], []
+        for number, source in enumerate(sources):
+            with dumped.passes("graphs", number, source):
+                graphs.append(optimize(source, refusals, dequantize))
+        precision = precision_of(graphs, refusals)
+        if strict:
+            _refuse_float(precision.float_layers)
+        for level, count in zip(profile.levels, counts):
+            choices = choices_for(known, level.name, count)
+            for number, graph in enumerate(graphs):
+                with dumped.passes(level.name, number):
+                    variants.append(lower(graph, level, count, layers, choices))
+            dumped.kernels(level, variants[-len(graphs) :])
         recorded = vars(options) | {"threads": threads, "source": fingerprint(Path(model))}
         recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
         sizes = write_library(variants, profile, library, name=name, options=recorded)
@@ -95,22 +105,18 @@ def compile(
         header=str(library.with_suffix(".h")),
         target=profile.name,
         levels=tuple(level.name for level in profile.levels),
-        integer_multiply_adds=multiply_adds(graphs, ops.CONV2D, ops.MATMUL),
-        float_multiply_adds=multiply_adds(graphs, ops.FLOAT_CONV2D, ops.FLOAT_MATMUL),
-        float_layers=_remarks(refusals, INTEGER_PRODUCTS),
-        fake_quants=_remarks(refusals, FAKE_QUANT_TO_INTEGER),
-        integer_layers=_remarks(refusals, DEQUANTIZE),
         input_stats=tuple(stats),
         scalar_layers=tuple(dict.fromkeys(Remark(k.tensor, k.scalar) for k in layers if k.scalar)),
         records=None if records is None else _record_use(known, layers),
         seconds=time.perf_counter() - started,
         caveat=profile.levels[0].caveat,
+        **vars(precision),
         **vars(sizes),
     )
 
 
 def model_options(
-    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    shapes: Shapes | None = None,
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
     rounding: str = "fp32",
@@ -128,8 +134,8 @@ def model_options(
         raise CompileError(f"--rounding {rounding} is for integers, which --dequantize removes")
     return ModelOptions(
         {key: _as_variants(value) for key, value in (shapes or {}).items()},
-        _as_names(inputs),
-        _as_names(outputs),
+        as_names(inputs),
+        as_names(outputs),
         rounding=rounding,
         fake_quant=fake_quant,
         dequantize=dequantize,
@@ -158,10 +164,12 @@ def _record_use(records: Sequence[Record], layers: Sequence[Layer]) -> RecordUse
     return RecordUse(len(layers), used, unfit, tuple(runs))
 
 
-def _remarks(refusals: Sequence[Refusal], rewrite: str) -> tuple[Remark, ...]:
-    return tuple(
-        dict.fromkeys(Remark(r.tensor, r.reason) for r in refusals if r.rewrite == rewrite)
-    )
+def _refuse_float(layers: Sequence[Remark]) -> None:
+    if layers:
+        more = f" ({len(layers) - 1} more; `qcompile inspect` lists them)" if layers[1:] else ""
+        raise CompileError(
+            f"--strict: a layer stays in float, {layers[0].tensor!r}: {layers[0].reason}{more}"
+        )
 
 
 def _as_variants(given: Sequence[int] | Sequence[Sequence[int]]) -> list[Shape]:
@@ -170,5 +178,5 @@ def _as_variants(given: Sequence[int] | Sequence[Sequence[int]]) -> list[Shape]:
     return [tuple(map(int, shape)) for shape in shapes]
 
 
-def _as_names(names: Sequence[str]) -> tuple[str, ...]:
+def as_names(names: Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)

@@ -7,9 +7,14 @@ from typing import Any
 
 import tvm
 
+from qcompile import ops
 from qcompile.graph import bindings_of, op_name
+from qcompile.passes.dequantize import NAME as DEQUANTIZE
+from qcompile.passes.fake_quant_to_integer import NAME as FAKE_QUANT_TO_INTEGER
 from qcompile.passes.input_stats import InputStats
+from qcompile.passes.integer_products import NAME as INTEGER_PRODUCTS
 from qcompile.passes.layer_facts import multiply_adds_of
+from qcompile.passes.rewrite import Refusal
 from qcompile.text import in_bytes
 
 
@@ -41,25 +46,14 @@ class RecordUse:
 
 
 @dataclass(frozen=True)
-class Report:
-    library: str
-    header: str
-    target: str
-    levels: tuple[str, ...]  # best first; loading takes the first that the CPU runs
+class Precision:
+    """How much of a model is in integers, which is the same on every target."""
+
     integer_multiply_adds: int  # of convolutions and matrix products, over all input shapes
     float_multiply_adds: int
     float_layers: tuple[Remark, ...]
     fake_quants: tuple[Remark, ...]  # those that did not become integers
     integer_layers: tuple[Remark, ...]  # those that `dequantize` did not make float
-    input_stats: tuple[InputStats, ...]
-    scalar_layers: tuple[Remark, ...]
-    library_bytes: int
-    arena_bytes: int  # of a context with one thread
-    packed_bytes: int  # the weights as the kernels read them, made at load
-    kernels: int
-    seconds: float
-    caveat: str = ""  # about the target
-    records: RecordUse | None = None
 
     @property
     def integer_share(self) -> float | None:
@@ -70,12 +64,42 @@ class Report:
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"integer_share": self.integer_share}
 
+    def share_line(self) -> str:
+        if self.integer_share is None:
+            return "  multiply-adds  none"
+        total = self.integer_multiply_adds + self.float_multiply_adds
+        # Rounded down, so that 100% means all of them.
+        percent = math.floor(1000 * self.integer_share) / 10
+        return f"  multiply-adds  {total:,}, {percent:g}% in integers"
+
+    def remark_lines(self) -> Iterator[str]:
+        yield from _listing("left in float", self.float_layers)
+        yield from _listing("left as fake-quant", self.fake_quants)
+        yield from _listing("left in integers", self.integer_layers)
+
+
+@dataclass(frozen=True)
+class Report(Precision):
+    library: str
+    header: str
+    target: str
+    levels: tuple[str, ...]  # best first; loading takes the first that the CPU runs
+    input_stats: tuple[InputStats, ...]
+    scalar_layers: tuple[Remark, ...]
+    library_bytes: int
+    arena_bytes: int  # of a context with one thread
+    packed_bytes: int  # the weights as the kernels read them, made at load
+    kernels: int
+    seconds: float
+    caveat: str = ""  # about the target
+    records: RecordUse | None = None
+
     def __str__(self) -> str:
         lines = [
             f"{self.library} and {self.header}, for {self.target}, in {self.seconds:.1f} s",
             *([f"  levels         {', '.join(self.levels)}"] if self.levels[1:] else []),
             *([f"  caveat         {self.caveat}"] if self.caveat else []),
-            f"  multiply-adds  {self._multiply_adds()}",
+            self.share_line(),
             *([f"  records        {self.records}"] if self.records else []),
             f"  library        {in_bytes(self.library_bytes)}, {self.kernels} kernels",
             f"  memory         {in_bytes(self.arena_bytes)} arena, "
@@ -84,22 +108,29 @@ class Report:
                 f"  input          {s.name!r}: mean {s.mean:.9g}, std {s.std:.9g}"
                 for s in self.input_stats
             ),
-            *_listing("left in float", self.float_layers),
-            *_listing("left as fake-quant", self.fake_quants),
-            *_listing("left in integers", self.integer_layers),
+            *self.remark_lines(),
             *_listing("not vectorized", self.scalar_layers),
         ]
         return "\n".join(lines)
 
-    def _multiply_adds(self) -> str:
-        if self.integer_share is None:
-            return "none"
-        total = self.integer_multiply_adds + self.float_multiply_adds
-        # Rounded down, so that 100% means all of them.
-        return f"{total:,}, {math.floor(1000 * self.integer_share) / 10:g}% in integers"
+
+def precision_of(graphs: Sequence[tvm.IRModule], refusals: Sequence[Refusal]) -> Precision:
+    """Of optimized graphs, and what their passes refused."""
+
+    def remarks(rewrite: str) -> tuple[Remark, ...]:
+        own = (Remark(each.tensor, each.reason) for each in refusals if each.rewrite == rewrite)
+        return tuple(dict.fromkeys(own))
+
+    return Precision(
+        integer_multiply_adds=_multiply_adds(graphs, ops.CONV2D, ops.MATMUL),
+        float_multiply_adds=_multiply_adds(graphs, ops.FLOAT_CONV2D, ops.FLOAT_MATMUL),
+        float_layers=remarks(INTEGER_PRODUCTS),
+        fake_quants=remarks(FAKE_QUANT_TO_INTEGER),
+        integer_layers=remarks(DEQUANTIZE),
+    )
 
 
-def multiply_adds(modules: Sequence[tvm.IRModule], conv: str, matmul: str) -> int:
+def _multiply_adds(modules: Sequence[tvm.IRModule], conv: str, matmul: str) -> int:
     """The products in all calls of one kind of convolution and of matrix product."""
     bindings = (binding for module in modules for binding in bindings_of(module["main"]))
     return sum(multiply_adds_of(*each) for each in bindings if op_name(each[1]) in (conv, matmul))

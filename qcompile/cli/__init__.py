@@ -6,13 +6,21 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qcompile.cli import bench, compile, run, targets, verify
+from qcompile.cli import bench, compile, inspect, quantize, run, targets, verify
 from qcompile.cli.common import CommandError
 from qcompile.devices import DeviceError
 from qcompile.errors import CompileError, InputError, VerifyError, one_line
 from qcompile.runtime import LoadError
 
-COMMANDS = {"compile": compile, "run": run, "verify": verify, "bench": bench, "targets": targets}
+COMMANDS = {
+    "quantize": quantize,
+    "inspect": inspect,
+    "compile": compile,
+    "run": run,
+    "verify": verify,
+    "bench": bench,
+    "targets": targets,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,9 +1,8 @@
 """Time a library's calls on random inputs."""
 
 import argparse
-import json
 
-from qcompile.cli.common import add_json, add_library, blaming
+from qcompile.cli.common import add_json, add_library, blaming, show
 from qcompile.tools.bench import bench
 
 EXAMPLE = "qcompile bench model.so --threads 2 --per-layer"
@@ -27,4 +26,4 @@ def execute(options: argparse.Namespace) -> None:
             threads=options.threads,
             per_layer=options.per_layer,
         )
-    print(json.dumps(timing.as_dict(), indent=2) if options.json else timing)
+    show(timing, options)

@@ -1,10 +1,12 @@
 """What several commands share."""
 
 import argparse
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from qcompile.runtime import MOST_THREADS
 from qcompile.tools.pictures import RESIZINGS, Preprocessing
@@ -16,6 +18,11 @@ class CommandError(Exception):
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def show(result: Any, options: argparse.Namespace) -> None:
+    """Prints what a command's function returned."""
+    print(json.dumps(result.as_dict(), indent=2) if options.json else result)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +42,42 @@ def add_library(parser: argparse.ArgumentParser) -> None:
 
 def add_threads(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("--threads", type=_thread_count, metavar="N", help=meaning)
+
+
+def add_cut(parser: argparse._ActionsContainer) -> None:
+    """Which part of a model to take, and at which shapes."""
+    add_shapes(parser, "an input's shape; a second one for each input makes a second variant")
+    add_names(parser, "--inputs", "start the graph at these tensors")
+    add_names(parser, "--outputs", "end the graph at these tensors")
+
+
+def add_names(parser: argparse._ActionsContainer, flag: str, meaning: str) -> None:
+    parser.add_argument(
+        flag,
+        type=lambda names: names.split(","),
+        action="extend",
+        default=[],
+        metavar="A,B",
+        help=meaning,
+    )
+
+
+def add_shapes(parser: argparse._ActionsContainer, meaning: str) -> None:
+    parser.add_argument(
+        "--shape",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help=meaning,
+    )
+
+
+def shapes_of(options: argparse.Namespace) -> dict[str, list[tuple[int, ...]]]:
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for name, shape in options.shape:
+        shapes.setdefault(name, []).append(shape)
+    return shapes
 
 
 def add_preprocessing(parser: argparse.ArgumentParser) -> None:
@@ -91,3 +134,11 @@ def _number(text: str) -> float:
 
 def _numbers(text: str) -> tuple[float, ...]:
     return tuple(map(_number, text.strip("[]()").split(",")))
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    extents = [extent.strip() for extent in shape.split(",")] if shape else []
+    if not name or not all(extent.isdecimal() for extent in extents):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
+    return name, tuple(map(int, extents))

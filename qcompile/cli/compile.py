@@ -1,12 +1,11 @@
 """Compile a model into a shared library and a C header."""
 
 import argparse
-import json
 from contextlib import suppress
 from pathlib import Path
 
 import qcompile
-from qcompile.cli.common import add_json, add_threads
+from qcompile.cli.common import add_cut, add_json, add_threads, shapes_of, show
 
 EXAMPLE = "qcompile compile model.onnx -o model.so --shape input=1,3,224,224"
 
@@ -36,26 +35,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--name", metavar="PREFIX", help="what the C names start with (default: the file's name)"
     )
+    parser.add_argument(
+        "--strict", action="store_true", help="fail if a convolution or matmul stays in float"
+    )
+    parser.add_argument(
+        "--dump",
+        type=Path,
+        metavar="DIR",
+        help="write the graph after each pass, and each kernel's schedule and assembly",
+    )
     add_json(parser)
 
     model = parser.add_argument_group("model options")
-    model.add_argument(
-        "--shape",
-        type=_named_shape,
-        action="append",
-        default=[],
-        metavar="NAME=1,3,224,224",
-        help="an input's shape; a second one for each input makes a second variant",
-    )
-    for flag, role in (("--inputs", "start"), ("--outputs", "end")):
-        model.add_argument(
-            flag,
-            type=lambda names: names.split(","),
-            action="extend",
-            default=[],
-            metavar="A,B",
-            help=f"{role} the graph at these tensors",
-        )
+    add_cut(model)
     model.add_argument(
         "--rounding",
         choices=["fp32", "tflite"],
@@ -84,9 +76,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    shapes: dict[str, list[tuple[int, ...]]] = {}
-    for name, shape in options.shape:
-        shapes.setdefault(name, []).append(shape)
     report = qcompile.compile(
         options.model,
         options.output,
@@ -94,7 +83,9 @@ def execute(options: argparse.Namespace) -> None:
         threads=options.threads,
         records=options.records,
         name=options.name,
-        shapes=shapes,
+        strict=options.strict,
+        dump=options.dump,
+        shapes=shapes_of(options),
         inputs=options.inputs,
         outputs=options.outputs,
         rounding=options.rounding,
@@ -102,7 +93,7 @@ def execute(options: argparse.Namespace) -> None:
         dequantize=options.dequantize,
         input_stats=dict(options.input_stats),
     )
-    print(json.dumps(report.as_dict(), indent=2) if options.json else report)
+    show(report, options)
 
 
 def _named_stats(text: str) -> tuple[str, tuple[float, float]]:
@@ -112,11 +103,3 @@ def _named_stats(text: str) -> tuple[str, tuple[float, float]]:
         if name:
             return name, (mean, std)
     raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=MEAN,STD")
-
-
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, shape = text.rpartition("=")
-    extents = [extent.strip() for extent in shape.split(",")] if shape else []
-    if not name or not all(extent.isdecimal() for extent in extents):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,3,224,224")
-    return name, tuple(map(int, extents))

@@ -2,9 +2,10 @@
 
 import argparse
 import json
+from dataclasses import asdict
 
+import qcompile
 from qcompile.cli.common import add_json
-from qcompile.targets import builtin_targets, find_target, runs_here
 
 EXAMPLE = "qcompile targets --json"
 
@@ -14,24 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    targets = builtin_targets()
-    host = find_target("host") if any(map(runs_here, targets)) else None
+    targets = qcompile.list_targets()
     if options.json:
-        described = [
-            {
-                "name": target.name,
-                "description": target.description,
-                "triple": target.triple,
-                "levels": [level.name for level in target.levels],
-                "requires": target.requires,
-                "runs_here": runs_here(target),
-                "host": target == host,
-            }
-            for target in targets
-        ]
-        print(json.dumps(described, indent=2))
+        print(json.dumps([asdict(target) for target in targets], indent=2))
         return
     width = max(len(target.name) for target in targets)
     for target in targets:
-        status = "host" if target == host else "runs here" if runs_here(target) else ""
+        status = "host" if target.host else "runs here" if target.runs_here else ""
         print(f"{target.name:{width}}  {status:9}  {target.description}")

@@ -1,12 +1,11 @@
 """Check a library against its model's runtime. Exits with 3 if it differs, and 1 if unchecked."""
 
 import argparse
-import json
 from contextlib import suppress
 from pathlib import Path
 
 import qcompile
-from qcompile.cli.common import add_json, add_library, add_preprocessing, preprocessing_of
+from qcompile.cli.common import add_json, add_library, add_preprocessing, preprocessing_of, show
 
 EXAMPLE = "qcompile verify model.onnx model.so photos/ --original float.onnx --page report.html"
 
@@ -60,7 +59,7 @@ def execute(options: argparse.Namespace) -> int:
         threads=options.threads,
         page=options.page,
     )
-    print(json.dumps(result.as_dict(), indent=2) if options.json else result)
+    show(result, options)
     return 0 if result.passed else DIFFERS
 
 

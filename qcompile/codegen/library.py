@@ -19,6 +19,7 @@ from qcompile.codegen.program import Program
 from qcompile.errors import CompileError
 from qcompile.files import replacing
 from qcompile.layers import encode_layers
+from qcompile.progress import progress
 from qcompile.runtime import INTERFACE_SYMBOL
 from qcompile.targets import Gpu, Profile, Target
 
@@ -105,7 +106,8 @@ def _write_objects(
     ]
     paths = [folder / f"kernel{i}.o" for i in range(len(jobs))]
     runtime = pool.submit(toolchain.runtime_object, target.triple)
-    kernels = pool.map(lambda job, path: write_kernel(job[0], job[1], path), jobs, paths)
+    built = pool.map(lambda job, path: write_kernel(job[0], job[1], path), jobs, paths)
+    kernels = iter(list(progress("building", built, total=len(jobs))))
     plans = []
     for level, program in levels:
         plan = make_plan(level, program, list(islice(kernels, len(program.functions))))

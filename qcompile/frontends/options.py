@@ -11,6 +11,9 @@ from qcompile.graph import Shape
 # A shape as a file declares it: an unknown dimension is its name, or "?". None has no rank either.
 DeclaredShape = tuple[int | str, ...] | None
 
+# As the user gives them: for an input, one shape or a list with one for each variant.
+Shapes = Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+
 
 @dataclass(frozen=True)
 class ModelOptions:

@@ -23,6 +23,7 @@ from qcompile.graph import (
 )
 from qcompile.layers import Layer
 from qcompile.passes.layer_facts import describe_group, with_layers
+from qcompile.progress import progress
 from qcompile.schedules import RULES, lower_as, lower_group
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
@@ -48,7 +49,7 @@ def lower_groups(
         program.builder.params = list(main.params)
         lowerings, varying = _Lowerings(program, choices or {}), set(main.params)
         lowered: dict[relax.Expr, relax.Expr] = {}
-        for var, value in bindings_of(main):
+        for var, value in progress("scheduling", list(bindings_of(main))):
             program.builder.name = var.name
             operands = [lowered.get(operand, operand) for operand in operands_of(value)]
             if varying.intersection(operands_of(value)):

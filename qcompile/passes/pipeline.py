@@ -29,6 +29,7 @@ from qcompile.passes.scaled_operands import fold_operand_factors
 from qcompile.passes.sink_dequantize import sink_dequantize
 from qcompile.passes.tables import tabulate
 from qcompile.passes.widened_codes import narrow_widened_codes
+from qcompile.progress import progress
 
 
 def optimize(
@@ -80,4 +81,6 @@ def optimize(
         # Reasons are taken last, so that they are those of the layers that remain.
         integer_products([] if dequantize else refusals),
     ]
-    return tvm.transform.Sequential(passes, name="Optimize")(module)
+    for each in progress("optimizing", passes):
+        module = each(module)
+    return module

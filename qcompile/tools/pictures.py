@@ -104,7 +104,7 @@ def read_pixels(path: Path, port: Port, how: Preprocessing) -> np.ndarray:
         except Exception as error:  # each decoder fails in ways of its own
             raise ValueError(f"the picture is damaged: {error}") from None
     picture = _opaque(_eight_bit(upright)).convert("L" if port.shape[axis] == 1 else "RGB")
-    pixels = np.atleast_3d(_resized(picture, (width, height), how))
+    pixels = np.atleast_3d(np.asarray(_resized(picture, (width, height), how)))
     pixels = pixels[..., ::-1] if how.bgr else pixels
     return np.moveaxis(pixels[None], 3, axis)
 

@@ -74,9 +74,15 @@ class Samples:
     def __len__(self) -> int:
         return sum(group[0].calls or 1 for group in self._groups)
 
+    @property
+    def count(self) -> int:
+        """Of rows, where `len` is that of calls."""
+        files = (file for group in self._groups for file in group)
+        return sum(file.calls * batch_of(file.ports) or 1 for file in files)
+
     def __iter__(self) -> Iterator[Sample]:
         for group in self._groups:
-            first, batch = group[0], _batch(group[0].ports)
+            first, batch = group[0], batch_of(group[0].ports)
             if not first.calls:
                 rows = [row for file in group for row in self._read(file)]
                 rows += rows[-1:] * (batch - len(rows))
@@ -136,8 +142,8 @@ def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _examined(path: Path, variants: Sequence[Sequence[Port]]) -> _File:
     ports = tuple(variants[0])
-    if not path.stat().st_size:
-        raise ValueError("the file is empty")
+    if not path.stat().st_size or not path.is_file():  # a pipe cannot be read twice
+        raise ValueError("the file is empty" if path.is_file() else "not a regular file")
     found = arrays.stored_arrays(path)
     if found is None:
         pictures.check_picture(path)
@@ -210,13 +216,14 @@ def _misfit(stored: Sequence[StoredArray], variants: Sequence[Sequence[Port]]) -
     return f"got {got}; expected {shapes}{hint}"
 
 
-def _batch(ports: Sequence[Port]) -> int:
+def batch_of(ports: Sequence[Port | np.ndarray]) -> int:
+    """The first axis of the first input, unless that is its only one."""
     return max(1, ports[0].shape[0]) if ports and len(ports[0].shape) > 1 else 1
 
 
 def _has_room(group: Sequence[_File], file: _File) -> bool:
     rows = not file.calls and not group[0].calls
-    return rows and file.ports == group[0].ports and len(group) < _batch(file.ports)
+    return rows and file.ports == group[0].ports and len(group) < batch_of(file.ports)
 
 
 def _from_pixels(pixels: np.ndarray, port: Port, how: Preprocessing) -> np.ndarray:

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+import qcompile
 from qcompile import cli
 from qcompile.targets import builtin_targets, find_target
 from qcompile.tools import bench
@@ -27,10 +28,10 @@ def test_run_takes_any_tensor_name(tmp_path, succeeds, name):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"z": ramp(4, 16)}, "expected ['x']"),
+        ({"z": ramp(4, 16), "w": ramp(4, 16)}, "expected ['x']"),
         ({"x": ramp(4, 4)}, "expected [4, 16] or [7, 16]"),
-        ({"x": np.ones((4, 16))}, "expected float32"),
-        ({"x": np.array([{}])}, "not a .npz file of numeric arrays"),
+        ({"x": np.ones((4, 16), np.uint8)}, "expected float32"),
+        ({"x": np.array([{}])}, "of dtype object"),
     ],
 )
 def test_wrong_inputs_leave_the_earlier_output(tmp_path, library, fails, arrays, message):
@@ -46,7 +47,7 @@ def test_wrong_files_are_named(tmp_path, library, fails, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("in.npz", x=ramp(4, 16))
     assert "in.npz: not a qcompile library" in fails("run", "in.npz", "in.npz", "-o", "out.npz")
-    assert "model.so: not a .npz file" in fails("run", library, library, "-o", "out.npz")
+    assert "model.so: not a .npy or .npz file" in fails("run", library, library, "-o", "out.npz")
     assert "absent.npz: No such file" in fails("run", library, "absent.npz", "-o", "out.npz")
     assert "cannot write no/out.npz" in fails("run", library, "in.npz", "-o", "no/out.npz")
     assert r"two\nlines.so: No such file" in fails("bench", "two\nlines.so")
@@ -104,9 +105,27 @@ from qcompile.tools import bench
 bench.SECONDS = bench.WARM_UP_SECONDS = 0
 library, inputs, outputs = sys.argv[1:]
 commands = ["run", library, inputs, "-o", outputs], ["bench", library, "--per-layer"], ["targets"]
+commands += (["inspect", library],)
 sys.exit(any(map(main, commands)))
 """
     assert python(script, library, tmp_path / "in.npz", tmp_path / "out.npz").returncode == 0
+
+
+def test_each_command_has_a_function():
+    names = ["list_targets" if name == "targets" else name for name in cli.COMMANDS]
+    assert all(name in dir(qcompile) and callable(getattr(qcompile, name)) for name in names)
+
+
+def test_loading_a_library_needs_only_numpy(library):
+    script = """
+import sys
+before = set(sys.modules)
+import numpy, qcompile
+qcompile.load(sys.argv[1])(numpy.ones((4, 16), "float32"))
+packages = {name.partition(".")[0] for name in sys.modules.keys() - before}
+print(*sorted(packages - sys.stdlib_module_names))
+"""
+    assert python(script, library).stdout.split() == ["numpy", "qcompile"]
 
 
 def test_as_a_module():

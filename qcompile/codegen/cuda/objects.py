@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
+from tvm import tirx
+
 from qcompile.codegen import toolchain
 from qcompile.codegen.cuda import nvrtc
-from qcompile.codegen.cuda.kernels import split_kernels
+from qcompile.codegen.cuda.kernels import Source, split_kernels
 from qcompile.codegen.plan import Plan, make_plan
 from qcompile.codegen.program import Program
 from qcompile.codegen.sources import C_FOLDER, braces, counted, fill
+from qcompile.progress import progress
 from qcompile.targets import Gpu, Profile
 
 RUNTIME = "arguments.c", "cuda/driver.c", "cuda/context.c"
@@ -28,13 +31,13 @@ def write_objects(
     runtime = pool.submit(toolchain.runtime_object, target.triple, RUNTIME)
     split = [split_kernels(function, f"kernel{i}") for i, function in enumerate(program.functions)]
     sources = [source for own, _ in split for source in own]
-    prelude = "".join((C_FOLDER / header).read_text(encoding="utf-8") for header in HEADERS)
     texts = [
-        prelude + "".join(source.text for source in sources[first : first + KERNELS_PER_IMAGE])
+        _translation_unit(sources[first : first + KERNELS_PER_IMAGE])
         for first in range(0, len(sources), KERNELS_PER_IMAGE)
     ]
     files: dict[str, bytes] = {}
-    for i, image in enumerate(pool.map(nvrtc.compile_image, texts, [target.sm] * len(texts))):
+    images = pool.map(nvrtc.compile_image, texts, [target.sm] * len(texts))
+    for i, image in enumerate(progress("building", images, total=len(texts))):
         files |= {f"qc_cubin{i}": image.cubin, f"qc_ptx{i}": image.ptx}
     for name, data in (files | {"runtime.o": runtime.result()}).items():
         (folder / name).write_bytes(data)
@@ -55,3 +58,15 @@ def write_objects(
     (folder / "kernels.c").write_text(table)
     plan = make_plan(target, program, [kernel for _, kernel in split])
     return [plan], ["runtime.o", "kernels.c"]
+
+
+def kernel_listings(function: tirx.PrimFunc, target: Gpu) -> tuple[str, str]:
+    """A function's CUDA source and PTX, for people to read."""
+    sources, _ = split_kernels(function, "kernel")
+    image = nvrtc.compile_image(_translation_unit(sources), target.sm)
+    return "".join(source.text for source in sources), image.ptx.decode()
+
+
+def _translation_unit(sources: Sequence[Source]) -> str:
+    prelude = "".join((C_FOLDER / header).read_text(encoding="utf-8") for header in HEADERS)
+    return prelude + "".join(source.text for source in sources)

@@ -1,0 +1,22 @@
+"""Show a model's or a library's inputs, outputs and sizes, and what would stay in float."""
+
+import argparse
+from pathlib import Path
+
+import qcompile
+from qcompile.cli.common import add_cut, add_json, shapes_of, show
+
+EXAMPLE = "qcompile inspect model.onnx"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="MODEL|LIB", help="a model or a compiled one")
+    add_json(parser)
+    add_cut(parser.add_argument_group("model options"))
+
+
+def execute(options: argparse.Namespace) -> None:
+    facts = qcompile.inspect(
+        options.file, shapes=shapes_of(options), inputs=options.inputs, outputs=options.outputs
+    )
+    show(facts, options)

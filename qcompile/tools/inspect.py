@@ -1,0 +1,76 @@
+"""`inspect`: what a model or a library takes, gives and holds."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qcompile.errors import CompileError, one_line
+from qcompile.runtime import describe
+from qcompile.text import in_bytes, port_lines
+
+if TYPE_CHECKING:
+    from qcompile.frontends.options import Shapes
+    from qcompile.tools.model_facts import ModelFacts
+
+
+@dataclass(frozen=True)
+class LibraryFacts:
+    library: str
+    library_bytes: int
+    description: Mapping[str, Any]  # as the library holds it
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"library": self.library, "library_bytes": self.library_bytes, **self.description}
+
+    def __str__(self) -> str:
+        return "\n".join(map(one_line, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        facts, target = self.description, self.description["target"]
+        yield f"{self.library}: a library for {target['name']} ({target['triple']})"
+        yield from port_lines(facts["variants"])
+        yield f"  C names        {facts['name']}_*"
+        chosen = {key: value for key, value in facts["options"].items() if key != "source"}
+        if options := [f"{key}={value}" for key, value in chosen.items() if value]:
+            yield f"  options        {', '.join(options)}"
+        weights = in_bytes(facts["constant_bytes"])
+        yield f"  file           {in_bytes(self.library_bytes)}, of which {weights} are weights"
+        for level in facts["levels"]:
+            needs = f", needs {' '.join(level['requires'])}" if level["requires"] else ""
+            yield f"  level          {level['name']}: {level['kernels']} kernels{needs}"
+            yield (
+                f"    memory       {in_bytes(level['packed_bytes'])} packed weights, "
+                f"{in_bytes(level['arena_bytes'])} for each context, "
+                f"{in_bytes(level['thread_bytes'])} for each thread"
+            )
+
+
+def inspect(
+    file: str | os.PathLike[str],
+    *,
+    shapes: "Shapes | None" = None,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+) -> "LibraryFacts | ModelFacts":
+    """Describes a library of any target, without loading it, or a model as `compile` would see it.
+
+    The options are those of `compile`, for a model. What keeps a model from compiling is its
+    `obstacle`; only a file that cannot be read raises `CompileError` or `LoadError`.
+    """
+    path = Path(file)
+    if not _is_elf(path):
+        from qcompile.tools.model_facts import inspect_model
+
+        return inspect_model(path, shapes, inputs, outputs)
+    if shapes or inputs or outputs:
+        raise CompileError(f"{path} is a library; --shape, --inputs and --outputs are for models")
+    return LibraryFacts(str(path), path.stat().st_size, describe(path))
+
+
+def _is_elf(path: Path) -> bool:
+    if not os.access(path, os.R_OK) or not path.is_file():
+        return False  # reading it as a model names the cause
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"

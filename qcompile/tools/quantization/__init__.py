@@ -1,0 +1,5 @@
+"""The steps of `quantize`, which need ONNX Runtime.
+
+`preparation` tidies the graph, `placement` chooses the tensors that become bytes, `ranges`
+calibrates them, and `writing` has ONNX Runtime's quantizer add the nodes and round the weights.
+"""

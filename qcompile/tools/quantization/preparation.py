@@ -1,0 +1,99 @@
+"""A float model in the form that a quantizer needs: a recent opset, and weights as constants."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper, version_converter
+
+from qcompile.errors import CompileError, InputError, first_line
+from qcompile.frontends.onnx.source import SourceGraph
+from qcompile.tools.quantization.placement import PRODUCTS
+
+# The first whose DequantizeLinear has a scale for each channel.
+OPSET = 13
+
+
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """The errors of ONNX and ONNX Runtime have no base class in common."""
+    try:
+        yield
+    except (CompileError, InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise CompileError(f"{problem}: {first_line(error)}") from error
+
+
+def prepared(graph: SourceGraph, folder: Path) -> SourceGraph:
+    """Folds constants, and batch norms into convolutions. Every node has a name of its own."""
+    model = graph.model
+    _name_nodes(model)
+    if graph.opsets[""] < OPSET:
+        with failing_as(f"cannot convert it from opset {graph.opsets['']} to {OPSET}"):
+            model = version_converter.convert_version(model, OPSET)
+    # Old exporters list weights as inputs, which makes them variable.
+    inputs = [value for value in model.graph.input if value.name in graph.inputs]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    # Exporters write their own newest version, which ONNX Runtime may not know yet.
+    model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(folder / "optimized.onnx")
+    options.log_severity_level = 4
+    with failing_as("ONNX Runtime cannot load it"):
+        onnxruntime.InferenceSession(
+            model.SerializeToString(),
+            options,
+            providers=["CPUExecutionProvider"],
+            disabled_optimizers=["MatMulAddFusion"],  # it would rename layers, for no gain
+        )
+        model = onnx.shape_inference.infer_shapes(onnx.load(options.optimized_model_filepath))
+    _name_nodes(model)
+    _untie_weights(model.graph)
+    _fold_gemm_factors(model.graph)
+    # ONNX Runtime lists every domain that it knows.
+    domains = {"", *(node.domain for node in model.graph.node)}
+    opsets = [opset for opset in model.opset_import if opset.domain in domains]
+    del model.opset_import[:]
+    model.opset_import.extend(opsets)
+    return SourceGraph(model, model.graph)
+
+
+def _name_nodes(model: onnx.ModelProto) -> None:
+    taken: set[str] = set()
+    for node in model.graph.node:
+        name = node.name or next(filter(None, node.output), node.op_type)
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        node.name = name
+
+
+def _untie_weights(graph: onnx.GraphProto) -> None:
+    """Each layer's weights get scales along its own axis, and other readers keep the floats."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    readers = Counter(name for node in graph.node for name in node.input)
+    for node in graph.node:
+        for position, name in enumerate(node.input if node.op_type in PRODUCTS else ()):
+            if name in constants and readers[name] > 1:
+                readers[name] -= 1
+                graph.initializer.append(constants[name])
+                node.input[position] = graph.initializer[-1].name = f"{name}/{node.name}"
+
+
+def _fold_gemm_factors(graph: onnx.GraphProto) -> None:
+    """The quantizer gives a bias the wrong scale unless `alpha` and `beta` are 1."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in (node for node in graph.node if node.op_type == "Gemm"):
+        operands = dict(zip(("alpha", "beta"), node.input[1:]))
+        for factor in node.attribute:
+            if tensor := constants.get(operands.get(factor.name, "")):
+                scaled = numpy_helper.to_array(tensor) * factor.f
+                tensor.CopyFrom(numpy_helper.from_array(scaled, tensor.name))
+                factor.f = 1

@@ -1,0 +1,182 @@
+"""`run`: a library's outputs, and its top classes, for files of inputs."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qcompile.devices import open_device
+from qcompile.errors import InputError, one_line
+from qcompile.files import replacing
+from qcompile.progress import progress
+from qcompile.runtime import Port
+from qcompile.tools.arrays import write_npz
+from qcompile.tools.labels import for_classes, read_labels
+from qcompile.tools.samples import Data, Preprocessing, Sample, Samples, batch_of
+
+DEFAULT_TOP = 5
+
+
+@dataclass(frozen=True)
+class Guess:
+    index: int
+    label: str | None
+    probability: float
+
+
+@dataclass(frozen=True)
+class Results:
+    """`outputs` joins those of all samples along the batch, or else along a new first axis."""
+
+    samples: tuple[str, ...]
+    outputs: dict[str, np.ndarray]
+    classes: tuple[tuple[Guess, ...], ...]  # for each sample, best first, if they were asked for
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "samples": list(self.samples),
+            "outputs": {
+                name: {"shape": list(array.shape), "dtype": array.dtype.name}
+                for name, array in self.outputs.items()
+            },
+            "classes": [[asdict(guess) for guess in guesses] for guesses in self.classes],
+        }
+
+    def __str__(self) -> str:
+        return "\n".join(map(one_line, self._classes() if self.classes else self._ranges()))
+
+    def _classes(self) -> Iterator[str]:
+        for sample, guesses in zip(self.samples, self.classes):
+            yield sample
+            for guess in guesses:
+                yield f"  {guess.probability:6.1%} {guess.index:5}  {guess.label or ''}".rstrip()
+
+    def _ranges(self) -> Iterator[str]:
+        for name, array in self.outputs.items():
+            span = f", from {array.min():g} to {array.max():g}" if array.size else ""
+            yield f"{name!r}: {array.dtype} {list(array.shape)}{span}"
+
+
+def run(
+    library: str | os.PathLike[str],
+    data: Data,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    preprocessing: Preprocessing | None = None,
+    labels: str | os.PathLike[str] | None = None,
+    top: int | None = None,
+    device: str = "local",
+    threads: int | None = None,
+) -> Results:
+    """Runs `library` on pictures, .npy and .npz files, or folders of them, in order.
+
+    `output` is a .npz file to write, or a .npy file if the model has one output. `labels` is a
+    file of class names; with it or with `top`, each sample gets its most probable classes.
+    Raises `InputError`, `LoadError` or `DeviceError`, and then writes nothing.
+    """
+    if top is not None and top < 1:
+        raise InputError(f"--top must be at least 1, not {top}")
+    with open_device(device) as opened:
+        model = opened.load(library, threads)
+        ports = model.variants[0][1]
+        if output is not None and _is_npy(Path(output)) and len(ports) != 1:
+            raise InputError(f"{output}: the model has {len(ports)} outputs; write a .npz file")
+        classifier = None
+        if labels is not None or top is not None:
+            classifier = _Classifier(*model.variants[0], labels)
+        samples = Samples(data, [inputs for inputs, _ in model.variants], preprocessing)
+        names: list[str] = []
+        calls = []
+        for sample in progress("running", samples):
+            try:
+                outputs = model.run(sample.inputs)
+            except ValueError as error:
+                raise InputError(f"{sample.names[0]}: {error}") from None
+            names += sample.names
+            calls.append({k: _rows(v, sample, len(samples)) for k, v in outputs.items()})
+
+    joined = {port.name: _joined(port.name, [call[port.name] for call in calls]) for port in ports}
+    classes = classifier.classes(joined, top or DEFAULT_TOP) if classifier else ()
+    if output is not None:
+        _write(Path(output), joined)
+    return Results(tuple(names), joined, classes)
+
+
+class _Classifier:
+    """The first output that has one score for each class."""
+
+    def __init__(
+        self, inputs: Sequence[Port], outputs: Sequence[Port], file: str | os.PathLike[str] | None
+    ) -> None:
+        counts = {port: _class_count(port.shape, batch_of(inputs)) for port in outputs}
+        counts = {port: count for port, count in counts.items() if count}
+        if not counts:
+            shapes = ", ".join(f"{port.name!r} {list(port.shape)}" for port in outputs)
+            raise InputError(f"no output is a row of scores for each sample: {shapes}")
+        labels = None if file is None else read_labels(Path(file))
+        for self._port, self._count in counts.items():
+            self._labels = None if labels is None else for_classes(labels, self._count)
+            if labels is None or self._labels:
+                return
+        assert labels is not None
+        hint = "; if its first is a background, add that" if self._count == len(labels) + 1 else ""
+        raise InputError(
+            f"{file} has {len(labels)} labels, "
+            f"and the output {self._port.name!r} has {self._count} classes{hint}"
+        )
+
+    def classes(self, outputs: dict[str, np.ndarray], top: int) -> tuple[tuple[Guess, ...], ...]:
+        scores = outputs[self._port.name].reshape(-1, self._count).astype(np.float64)
+        scores = (scores - (self._port.zero_point or 0)) * (self._port.scale or 1)
+        return tuple(self._best(row, top) for row in scores)
+
+    def _best(self, scores: np.ndarray, top: int) -> tuple[Guess, ...]:
+        order = np.argsort(-scores, kind="stable")[:top].tolist()
+        if scores.min() < 0 or scores.max() > 1.001:  # logits; a scale of 1/255 is a little more
+            scores = np.exp(scores - scores.max())
+            scores /= scores.sum()
+        labels = self._labels
+        return tuple(Guess(i, labels[i] if labels else None, float(scores[i])) for i in order)
+
+
+def _class_count(shape: Sequence[int], batch: int) -> int:
+    """0 unless the shape is that of one vector for each row of the batch."""
+    if batch > 1 and (not shape or shape[0] != batch):
+        return 0
+    row = [extent for extent in shape[batch > 1 :] if extent != 1]
+    return math.prod(row) if len(row) == 1 else 0
+
+
+def _rows(array: np.ndarray, sample: Sample, calls: int) -> np.ndarray:
+    """An output of one call, without the rows that only filled the batch, and ready to join."""
+    if array.shape[:1] == (batch_of([*sample.inputs.values()]),):
+        return array[: len(sample.names)]
+    return array if calls == 1 else array[None]
+
+
+def _joined(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
+    if len(shapes := sorted({part.shape[1:] for part in parts})) > 1:
+        raise InputError(
+            f"the samples give {name!r} rows of {list(shapes[0])} and of {list(shapes[1])}; "
+            "run each shape on its own"
+        )
+    return np.concatenate(parts) if parts[1:] else parts[0]
+
+
+def _is_npy(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def _write(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    try:
+        with replacing(path) as (file,):
+            if _is_npy(path):
+                np.save(file, next(iter(arrays.values())))
+            else:
+                write_npz(file, arrays)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,0 +1,100 @@
+"""`run` on pictures and arrays, with labels."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import qcompile
+from tests.cli.conftest import fails, library, succeeds
+from tests.library.lowered import ramp
+from tests.onnx_models import ModelBuilder
+
+__all__ = ["fails", "library", "succeeds"]
+
+COLOURS = ["red", "green", "blue"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A classifier whose scores are the mean of each channel, for a batch of two, and pictures."""
+    folder = tmp_path_factory.mktemp("colours")
+    builder = ModelBuilder()
+    means = builder.node("GlobalAveragePool", builder.input("x", [2, 3, 4, 4]), outputs="scores")
+    qcompile.compile(builder.save(folder / "m.onnx", means), folder / "m.so")
+    for name, colour in ("a", (0, 51, 204)), ("b", (255, 0, 0)), ("c", (51, 153, 51)):
+        Image.new("RGB", (9, 7), colour).save(folder / f"{name}.png")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "red\ngreen\nblue",
+        "\ufeffred\r\ngreen \r\n\r\nblue\r\n\r\n",
+        "background\nred\ngreen\nblue\n",
+        "0  __background__\n1  red\n2  green\n3  blue\n",
+        "2: blue\n0: red\n1: green\n",
+        json.dumps(COLOURS),
+        json.dumps({"id2label": dict(enumerate(COLOURS))}),
+    ],
+)
+def test_top_classes(folder, tmp_path, succeeds, text):
+    (tmp_path / "labels").write_bytes(text.encode())
+    printed = succeeds("run", folder / "m.so", folder, "--labels", tmp_path / "labels", "--top", 1)
+    assert [line.split() for line in printed.splitlines()] == [
+        [f"{folder}/a.png"],
+        ["80.0%", "2", "blue"],
+        [f"{folder}/b.png"],
+        ["100.0%", "0", "red"],
+        [f"{folder}/c.png"],
+        ["60.0%", "1", "green"],
+    ]
+
+
+def test_logits_go_through_a_softmax(folder, succeeds):
+    options = "--scale", "1/51", "--top", 9, "--json"
+    (guesses,) = json.loads(succeeds("run", folder / "m.so", folder / "a.png", *options))["classes"]
+    assert [guess["index"] for guess in guesses] == [2, 1, 0]
+    expected = np.exp([4, 1, 0]) / np.exp([4, 1, 0]).sum()
+    np.testing.assert_allclose([guess["probability"] for guess in guesses], expected, rtol=1e-5)
+
+
+def test_outputs_are_joined_along_the_batch(folder, tmp_path, succeeds):
+    assert succeeds("run", folder / "m.so", folder, "--scale", 1, "-o", tmp_path / "y.npy") == ""
+    expected = np.float32([[0, 51, 204], [255, 0, 0], [51, 153, 51]]).reshape(3, 3, 1, 1)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected, strict=True)
+    printed = succeeds("run", folder / "m.so", folder / "c.png", folder / "a.png")
+    assert printed == "'scores': float32 [2, 3, 1, 1], from 0 to 0.8\n"
+
+
+def test_a_npy_file_picks_its_variant(library, tmp_path):
+    np.save(tmp_path / "x.npy", np.float64(ramp(7, 16)))
+    outputs = qcompile.run(library, tmp_path / "x.npy").outputs
+    np.testing.assert_array_equal(outputs["y"], 2 * ramp(7, 16) + 1, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"green\nblue", "has 2 labels, and the output 'scores' has 3 classes; if its first is"),
+        (b"red\ngreen\nblue\nblack", "has 4 labels"),
+        ("red\ngreen\nblue".encode("utf-16"), "UTF-8"),
+        (b'{"red": 0}', "expected a list"),
+    ],
+)
+def test_labels_that_do_not_fit_are_named(folder, tmp_path, fails, content, message):
+    (tmp_path / "labels.txt").write_bytes(content)
+    line = fails("run", folder / "m.so", folder, "--labels", tmp_path / "labels.txt")
+    assert "labels.txt" in line
+    assert message in line
+
+
+def test_integer_ports_need_no_options(folder, tmp_path):
+    b = ModelBuilder()
+    x = b.dequantize(b.input("x", [1, 2, 2, 3], "int8"), 1 / 255, np.int8(-128))
+    y = b.quantize(b.node("ReduceMax", x, [1, 2]), 1 / 200, np.uint8(10))
+    qcompile.compile(b.save(tmp_path / "m.onnx", y), tmp_path / "m.so")
+    (guesses,) = qcompile.run(tmp_path / "m.so", folder / "a.png", top=2).classes
+    assert [(g.index, round(g.probability, 3)) for g in guesses] == [(2, 0.8), (1, 0.2)]

@@ -1,0 +1,198 @@
+"""Pictures and arrays as users have them."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from qcompile import InputError, Preprocessing
+from qcompile.runtime import Port
+from qcompile.tools.samples import Samples
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+PICTURE = Image.fromarray(PIXELS)
+GREY = PIXELS[..., 0]
+
+
+def port(*shape, dtype="float32", name="x", **more):
+    return Port(name, shape, np.dtype(dtype), **more)
+
+
+BYTES = port(1, 4, 6, 3, dtype="uint8")
+
+
+def read(path, *ports, **options):
+    return [sample.inputs["x"] for sample in Samples(path, [ports], Preprocessing(**options))]
+
+
+def read_picture(folder, picture, to=BYTES, **options):
+    picture.save(folder / "picture.png")
+    return read(folder / "picture.png", to, **options)[0]
+
+
+def test_a_picture_is_normalized_in_the_layout_of_the_input(tmp_path):
+    options = {"mean": (0.1, 0.2, 0.3), "std": (0.5, 0.25, 0.125)}
+    expected = np.float32((PIXELS / 255 - options["mean"]) / options["std"])[None]
+    last = read_picture(tmp_path, PICTURE, port(1, 4, 6, 3), **options)
+    first = read_picture(tmp_path, PICTURE, port(1, 3, 4, 6), **options)
+    np.testing.assert_allclose(last, expected, atol=1e-6, strict=True)
+    np.testing.assert_allclose(first, expected.transpose(0, 3, 1, 2), atol=1e-6, strict=True)
+    np.testing.assert_array_equal(read_picture(tmp_path, PICTURE, bgr=True)[0], PIXELS[..., ::-1])
+    luma = read_picture(tmp_path, PICTURE, port(1, 1, 4, 6), scale=1)
+    np.testing.assert_allclose(luma[0, 0], PIXELS @ [0.299, 0.587, 0.114], atol=0.51)
+
+
+def test_an_integer_input_takes_pixels_as_codes_or_else_quantizes_them(tmp_path):
+    signed = port(1, 4, 6, 3, dtype="int8", scale=0.5, zero_point=-100)
+    wide = PIXELS.astype(int)
+    np.testing.assert_array_equal(read_picture(tmp_path, PICTURE, signed)[0], wide - 128)
+    codes = read_picture(tmp_path, PICTURE, signed, scale=1, mean=20)
+    np.testing.assert_array_equal(
+        codes[0], np.int8(np.clip(2 * wide - 140, -128, 127)), strict=True
+    )
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a viewer turns it clockwise
+    return Image.fromarray(np.rot90(PIXELS)), {"format": "PNG", "exif": exif}
+
+
+def with_palette():
+    picture = Image.fromarray(np.arange(24, dtype=np.uint8).reshape(4, 6))
+    picture.putpalette(PIXELS.tobytes())
+    return picture, {"format": "GIF"}
+
+
+def in_inks():
+    inks = np.dstack([255 - PIXELS, np.zeros_like(GREY)])
+    return Image.frombytes("CMYK", (6, 4), inks.tobytes()), {"format": "TIFF"}
+
+
+@pytest.mark.parametrize("make", [turned, with_palette, in_inks])
+def test_the_stored_form_of_a_picture_makes_no_difference(tmp_path, make):
+    picture, options = make()
+    picture.save(tmp_path / "misnamed.JPG", **options)
+    np.testing.assert_array_equal(read(tmp_path, BYTES)[0][0], PIXELS)
+
+
+def test_sixteen_bits_are_scaled_and_transparency_is_white(tmp_path):
+    deep = Image.fromarray(GREY.astype(np.uint16) * 257)
+    np.testing.assert_array_equal(read_picture(tmp_path, deep)[0], np.dstack([GREY] * 3))
+    shown = GREY[..., None] > 128
+    masked = Image.fromarray(np.dstack([PIXELS, np.uint8(255) * shown]))
+    np.testing.assert_array_equal(read_picture(tmp_path, masked)[0], np.where(shown, PIXELS, 255))
+
+
+def test_resizing(tmp_path):
+    cropped = read_picture(tmp_path, PICTURE, port(1, 4, 4, 3, dtype="uint8"))
+    np.testing.assert_array_equal(cropped[0], PIXELS[:, 1:5])
+    closer = read_picture(tmp_path, PICTURE, port(1, 2, 2, 3, dtype="uint8"), crop_fraction=0.5)
+    np.testing.assert_array_equal(closer[0], PIXELS[1:3, 2:4])
+    padded = read_picture(tmp_path, PICTURE, port(1, 6, 6, 3, dtype="uint8"), resize="pad")
+    np.testing.assert_array_equal(padded[0], np.pad(PIXELS, [(1, 1), (0, 0), (0, 0)]))
+    tall = read_picture(tmp_path, PICTURE, port(1, 8, 6, 3, dtype="uint8"), resize="stretch")
+    np.testing.assert_array_equal(tall[0, [0, -1]], PIXELS[[0, -1]])
+
+
+def test_a_folder_is_read_in_order_and_fills_batches(tmp_path):
+    names = ["cats/1.PNG", "cats/2.bmp", "dogs/1.png"]
+    others = ["README.md", ".DS_Store", "cats/._1.PNG", ".thumbnails/1.png", "Thumbs.db"]
+    for shade, name in enumerate(names + others):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (6, 4), shade).save(tmp_path / name, "PNG")
+    (tmp_path / "dogs/loop").symlink_to(tmp_path)
+    samples = Samples(tmp_path, [[port(2, 4, 6, 1, dtype="uint8")]])
+    assert (len(samples), samples.count) == (2, 3)
+    assert [name for s in samples for name in s.names] == [str(tmp_path / name) for name in names]
+    assert [s.inputs["x"][:, 0, 0, 0].tolist() for s in samples] == [[0, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("stored", "batch"),
+    [((4, 6), 1), ((1, 1, 4, 6), 1), ((5, 4, 6), 1), ((5, 1, 1, 4, 6), 1), ((6, 1, 4, 6), 2)],
+)
+def test_an_array_may_have_any_batch_and_float_type(tmp_path, stored, batch, order):
+    values = np.arange(np.prod(stored)).reshape(stored).astype(">f8", order=order)
+    np.save(tmp_path / "a.npy", values)
+    np.savez_compressed(tmp_path / "b.npz", x=values, labels=np.arange(3))
+    calls = np.float32(values).reshape(-1, batch, 1, 4, 6)
+    np.testing.assert_array_equal(
+        read(tmp_path, port(batch, 1, 4, 6)), [*calls, *calls], strict=True
+    )
+
+
+def test_arrays_go_to_the_inputs_and_the_variant_that_they_fit(tmp_path):
+    variants = [
+        [port(1, n, dtype="int32", alias="ids"), port(1, n, dtype="bool", name="mask")]
+        for n in (2, 3)
+    ]
+    np.savez(tmp_path / "a.npz", mask=[[1, 0, 1], [1, 1, 0]], ids=[[1, 2, 3], [4, 5, 6]])
+    first, second = Samples(tmp_path, variants)
+    assert (first.names, second.names) == ((f"{tmp_path}/a.npz[0]",), (f"{tmp_path}/a.npz[1]",))
+    np.testing.assert_array_equal(second.inputs["x"], np.int32([[4, 5, 6]]), strict=True)
+    np.testing.assert_array_equal(second.inputs["mask"], [[True, True, False]], strict=True)
+
+
+def test_a_large_file_is_not_read_whole(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", x=np.ones((200, 10_000), np.float32))
+    tracemalloc.start()
+    total = sum(sample.inputs["x"].sum() for sample in Samples(tmp_path, [[port(1, 10_000)]]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert total == 2_000_000
+    assert peak < 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("array", "to", "options", "message"),
+    [
+        (np.ones((4, 6, 3)), port(1, 3, 4, 6), {}, "transpose the array"),
+        (np.ones((5, 6)), port(2, 6), {}, r"shape \[5, 6\]; expected \[2, 6\]"),
+        (np.ones((0, 6)), port(1, 6), {}, r"shape \[0, 6\]"),
+        (PIXELS, port(1, 4, 6, 3), {}, "For pixels, give --scale"),
+        (PIXELS / 2, port(1, 4, 6, 3), {"mean": 0.5}, "are for pictures and uint8 pixels"),
+        (np.array([300]), port(1, dtype="int8"), {}, "cannot hold the value 300"),
+        (np.array([0.5]), port(1, dtype="int64"), {}, "cannot hold the value 0.5"),
+        (np.array([np.nan]), port(1, dtype="int8", scale=1, zero_point=0), {}, "value nan"),
+        (np.array(["a"]), port(1), {}, "dtype <U1"),
+        (GREY, port(1, 4, 6, 1), {"mean": (0, 0, 0)}, "one for each channel"),
+    ],
+)
+def test_an_array_that_does_not_fit_is_named(tmp_path, array, to, options, message):
+    np.save(tmp_path / "a.npy", array)
+    with pytest.raises(InputError, match=f"a.npy: .*{message}"):
+        read(tmp_path, to, **options)
+
+
+def test_files_that_cannot_be_read_are_named(tmp_path):
+    with pytest.raises(InputError, match="no pictures"):
+        read(tmp_path, BYTES)
+    np.save(tmp_path / "a.npy", PIXELS)
+    np.savez(tmp_path / "a.npz", x=PIXELS)
+    PICTURE.save(tmp_path / "a.png")
+    PICTURE.save(tmp_path / "a.jpg")
+    with pytest.raises(InputError, match="may be NCHW or NHWC"):
+        read(tmp_path / "a.png", port(1, 3, 8, 3))
+    for path in list(tmp_path.iterdir()):
+        whole = path.read_bytes()
+        for content in b"", b"<html>", whole[:20], whole[:-40]:
+            path.write_bytes(content)
+            with pytest.raises(InputError, match=f"{path.name}: "):
+                read(path, BYTES)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mean": (123.7, 116.3, 103.5)}, "add --scale 1"),
+        ({"std": 0}, "only --mean may be 0"),
+        ({"resize": "fill"}, "crop, stretch, pad"),
+        ({"crop_fraction": 87.5}, r"\(0, 1\]"),
+    ],
+)
+def test_doubtful_options_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        Preprocessing(**options)
