@@ -16,7 +16,6 @@ from qcompile.schedules.kernel import Kernel
 from qcompile.schedules.loops import unravel
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import Channels, Packed
-from qcompile.schedules.problem import Geometry
 from qcompile.schedules.strips import vectorize
 from qcompile.targets import Target
 
@@ -105,21 +104,23 @@ def index_of(group: Group, pixel: ir.Expr, channel: ir.Expr) -> list[ir.Expr]:
     return [*unravel(pixel, group.shape[:-1]), channel]
 
 
-def index_in_band(
-    geometry: Geometry, rows: int, channels: Channels, *index: ir.Expr
-) -> list[ir.Expr]:
-    """The NHWC index of a band, a row in it, a column, a block and a channel in it."""
-    band, row, column, block, c = index
-    image, band = unravel(band, (geometry.images, geometry.rows // rows))
-    return [image, band * rows + row, column, block * channels.block + c]
+def attach_results(
+    sch: s_tir.Schedule, count: int, loop: LoopRV, target: Target, *, unrolled: bool = False
+) -> None:
+    """Computes the results from each tile of sums, while it is in the nearest cache.
 
-
-def attach_results(sch: s_tir.Schedule, count: int, loop: LoopRV, target: Target) -> None:
-    """Computes the results from each tile of sums, while it is in the nearest cache."""
+    `unrolled` leaves no loop over the tile, so that its sums need not leave their registers.
+    """
     for n in range(count):
         block = sch.get_sblock(f"result{n}")
         sch.reverse_compute_at(block, loop, preserve_unit_loops=True)
-        vectorize(sch, sch.get_loops(block)[-1], generic.lanes_of(sch, block, target))
+        *outer, last = sch.get_loops(block)[
+            len(sch.get_loops(block)) - len(sch.get(block).iter_vars) :
+        ]
+        lanes = generic.lanes_of(sch, block, target)
+        vectorize(sch, last, lanes)
+        for each in outer if unrolled else ():
+            sch.unroll(each)
 
 
 def unroll_tile(sch: s_tir.Schedule, loops: Sequence[LoopRV], lanes: int) -> None:

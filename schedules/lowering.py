@@ -14,6 +14,7 @@ from qcompile.schedules.arm.peepholes import (
     round_by_adding,
     round_by_converting,
 )
+from qcompile.schedules.interleaving import interleave_words
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
 from qcompile.schedules.prefetch import prefetch_panels
 from qcompile.schedules.strips import cut_into_strips
@@ -66,6 +67,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             tirx.transform.RemoveNoOp(),
             s_tir.transform.RewriteUnsafeSelect(),
             prefetch_panels,
+            interleave_words(target.vector_bytes),
             *_FINISHING[target.architecture](target.vector_bytes),
         ]
     )

@@ -11,7 +11,6 @@ from qcompile.ops.quantization import BYTES
 from qcompile.ops.reduction import reads_by_element
 from qcompile.schedules.generic import vector_axis
 from qcompile.schedules.group import Group, is_elementwise
-from qcompile.schedules.problem import problem_of
 from qcompile.targets import Target
 
 # Layers with fewer elements take no time either way.
@@ -56,6 +55,3 @@ def _reasons(group: Group, target: Target) -> Iterator[str]:
         yield "it has padding, and too few channels to fill a vector"
     if "keepdims" in attributes and reads_by_element(group.op, source, attributes["axis"]):
         yield "it reduces across a last axis, whose elements it reads one by one"
-    geometry = problem.geometry if (problem := problem_of(group)) else None
-    if geometry and geometry.is_depthwise and geometry.group_outputs > 1:
-        yield "its input is copied one element at a time, for the depth multiplier"

@@ -22,32 +22,20 @@ def staged_rows(geometry: Geometry, rows: int) -> int:
     return (rows - 1) * row_step(geometry) + geometry.window.reach(0)
 
 
-def stage(
-    kernel: Kernel,
-    operands: Operands,
-    rows: int,
-    length: int,
-    dtype: str,
-    *,
-    repeat: int = 1,
-    extra_rows: int = 0,
-) -> te.Tensor:
-    """x' as [band, row, position in the row], for bands of `rows` output rows.
-
-    A row has `length` elements, and holds each channel `repeat` times.
-    """
+def stage(kernel: Kernel, operands: Operands, rows: int, length: int, dtype: str) -> te.Tensor:
+    """x' as [band, row, position in the row], for bands of `rows` output rows."""
     problem, geometry = operands.problem, operands.problem.geometry
     window, bands = geometry.window, geometry.rows // rows
     top, left = window.padding[:2]
-    start = left * geometry.inputs * repeat
-    end = start + geometry.width * geometry.inputs * repeat
-    height = staged_rows(geometry, rows) + extra_rows
+    start = left * geometry.inputs
+    end = start + geometry.width * geometry.inputs
+    height = staged_rows(geometry, rows)
     skip = window.strides[0] // row_step(geometry)
     last_row = (geometry.rows - rows) * window.strides[0] + (height - 1) * skip - top
 
     def element(band: ir.Expr, i: ir.Expr, j: ir.Expr) -> ir.Expr:
         row = band % bands * rows * window.strides[0] + i * skip - top
-        value = operands.activation(problem.x(kernel, band // bands, row, (j - start) // repeat))
+        value = operands.activation(problem.x(kernel, band // bands, row, j - start))
         in_rows = [row >= 0] * (top > 0) + [row < geometry.height] * (last_row >= geometry.height)
         in_columns = [j >= start] * (start > 0) + [j < end] * (length > end)
         for inside in filter(None, (in_rows, in_columns)):

@@ -11,6 +11,7 @@ A requantization whose multipliers are all below 1 is marked: its product always
 import itertools
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import tvm
@@ -59,7 +60,7 @@ def _in_integers(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     if result is None or len(given) < len(terms):
         return None
     codes = np.ix_(*(np.arange(256) + np.iinfo(zero.dtype).min for _, zero in given))
-    reals = sum(sign * dequantized(x, *known) for sign, x, known in zip(signs, codes, given))
+    reals = reduce(np.add, (s * dequantized(x, *known) for s, x, known in zip(signs, codes, given)))
     ratios = [sign * float(scale) / float(result[0]) for sign, (scale, _) in zip(signs, given)]
     # The most bits of fraction with which the total, before it saturates, fits an int32.
     shift = 30 - math.floor(

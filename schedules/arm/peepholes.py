@@ -1,6 +1,5 @@
 """NEON instructions for patterns in vectorized code that LLVM leaves long, or scalar."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -47,7 +46,6 @@ def peepholes(neon: Neon) -> list[tvm.transform.Pass]:
         peephole("NarrowSaturations", tirx.Cast, partial(_narrow, neon)),
         peephole("MultiplyHighHalves", tirx.Cast, partial(_high_half, neon)),
         peephole("LookUpInRegisters", ir.TensorLoad, partial(_look_up, neon)),
-        peephole("InterleaveWords", tirx.BitwiseOr, _interleave),
     ]
 
 
@@ -136,30 +134,3 @@ def _look_up(neon: Neon, load: ir.TensorLoad) -> ir.Expr:
         return found
 
     return let(codes, lambda each: joined([*map(entries, pieces(each, size))], lane_count(load)))
-
-
-def _terms(node: ir.Expr) -> Iterator[ir.Expr]:
-    if isinstance(node, tirx.BitwiseOr):
-        yield from _terms(node.a)
-        node = node.b
-    yield node
-
-
-def _interleave(word: tirx.BitwiseOr) -> ir.Expr:
-    """Words that are put together from bytes, by zips in place of widening, shifts and ors."""
-    count, parts = lane_count(word), []
-    if element_of(word) != "int32" or count < 8:
-        return word
-    for position, term in enumerate(_terms(word)):
-        if position and not (isinstance(term, tirx.LShift) and is_all(term.b, 8 * position)):
-            return word
-        if (part := _widened(term.a if position else term, "uint8")) is None:
-            return word
-        parts.append(part)
-    parts += [tirx.Broadcast(tirx.const(0, "uint8"), count)] * (4 - len(parts))
-
-    def zipped(dtype: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
-        lanes = [lane + side * count for lane in range(count) for side in range(2)]
-        return tirx.reinterpret(f"{dtype}x{count}", tirx.Shuffle([a, b], lanes))
-
-    return zipped("int32", zipped("int16", *parts[:2]), zipped("int16", *parts[2:]))

@@ -12,12 +12,13 @@ def convolution(rng, size, inputs, outputs, window=3, *, ending="codes", extreme
     """A u8 by s8 layer. `extreme` makes every sum as large as it can be."""
     problem, groups = Problem(rng), options.get("groups", 1)
     x = rng.integers(0, 256, (*size, inputs), np.uint8)
-    w = rng.integers(-128, 128, (outputs, window, window, inputs // groups), np.int8)
+    height, width = np.broadcast_to(window, 2).tolist()
+    w = rng.integers(-128, 128, (outputs, height, width, inputs // groups), np.int8)
     x_zero = 0 if extreme else 7
     if extreme:
         x[:], w[:] = 255, -128
     operands = problem.given(x), constant(w), constant(x_zero, "uint8"), constant(0, "int8")
-    sums = problem.emit(ops.conv2d(*operands, padding=(window // 2,) * 4, **options))
+    sums = problem.emit(ops.conv2d(*operands, padding=(height // 2, width // 2) * 2, **options))
     if ending == "sums":
         return problem.finish(sums)
     sums = relax.op.add(sums, constant(rng.integers(-9999, 9999, outputs), "int32"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from qcompile.codegen.kernels import build_kernel, write_kernel
+from qcompile.codegen.kernels import build_kernel
 from qcompile.compiler import lower
 from qcompile.graph import constant
 from qcompile.targets import find_target
@@ -25,15 +25,6 @@ def test_layers_with_bands_and_blocks(target, threads, tmp_path):
         convolution(rng, (1, 20, 30), 24, 24, 19, groups=24),
     ]
     check(problems, runnable(target), tmp_path, threads)
-
-
-def test_threads_share_a_depthwise_layer_of_one_row(tmp_path):
-    problem = convolution(np.random.default_rng(0), (1, 1, 1009), 72, 72, groups=72, ending="both")
-    target = runnable("host")
-    check([problem], target, tmp_path)
-    functions = lower(problem[0], target, 2, []).functions_items()
-    (kernel,) = (f for name, f in functions if name.name_hint.startswith("depthwise"))
-    assert max(step.extent for step in write_kernel(kernel, target, tmp_path / "k.o").launches) > 99
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,0 +1,134 @@
+"""The depthwise template's knobs, and the rule that sets them. Costs are in vector operations."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+
+from qcompile.schedules.depthwise.words import Words
+from qcompile.schedules.dot import Dot
+from qcompile.schedules.knobs import BOTH, Space, by_cost
+from qcompile.schedules.loops import divisors, round_up
+from qcompile.schedules.problem import Geometry
+from qcompile.schedules.tiling import PARALLEL_COST, imbalance
+from qcompile.targets import Target
+
+_MOST_COLUMNS = 8
+_MOST_ROWS = 16
+# Registers that the sums leave to weights and activations.
+_OPERANDS = 4
+# More products than this keep their loops, which bounds the code's size.
+_UNROLLED_PRODUCTS = 200
+_WORD_COST = 5
+
+
+@dataclass(frozen=True)
+class Knobs:
+    pixels: int  # that lie side by side in a block, if it has all channels; divides the columns
+    block: int  # channels that are finished together; divides their number
+    columns: int  # of a register tile, each of which is `pixels` wide
+    span: int  # tiles whose words are made together
+    rows: int  # of a band
+    in_registers: bool  # whether a tile has all of a block's sums, rather than one vector's
+    threaded: bool
+
+
+def unrolled_steps(words: Words, knobs: Knobs) -> int:
+    """How many of the two loops over the window are unrolled, from the inner one."""
+    counts = words.steps[1], math.prod(words.steps)
+    return sum(count * knobs.columns <= _UNROLLED_PRODUCTS for count in counts)
+
+
+@dataclass(frozen=True)
+class Rule:
+    geometry: Geometry
+    dot: Dot
+    target: Target
+    threads: int
+    joins_pixels: bool  # whether the epilogue allows it
+
+    @property
+    def steps(self) -> int:
+        return math.prod(Words(self.geometry.window, self.dot.depth, 1).steps)
+
+    def space(self) -> Space[Knobs]:
+        geometry, blocks = self.geometry, self.blocks()
+        pixels, block = min(blocks, key=lambda each: self.block_cost(*each))
+        columns, in_registers = self.tile(pixels, block)
+        tiles = math.ceil(geometry.columns / pixels / columns)
+        spans = sorted({math.ceil(tiles / parts) for parts in range(1, tiles + 1)})
+        heights = range(1, min(geometry.rows, _MOST_ROWS) + 1)
+        work = geometry.images * geometry.rows * geometry.columns * self.block_cost(pixels, block)
+        options = (
+            Knobs(pixels, block, columns, span, rows, in_registers, work > 2 * PARALLEL_COST)
+            for span, rows in product(spans[-1:] if pixels > 1 else spans[::-1], heights)
+        )
+        free = {
+            "pixels": sorted({pixels for pixels, _ in blocks}),
+            "block": divisors(geometry.outputs),
+            "columns": range(1, min(geometry.columns, 2 * _MOST_COLUMNS) + 1),
+            "span": spans,
+            "rows": heights,
+            "in_registers": BOTH,
+            "threaded": BOTH,
+        }
+
+        def allows(knobs: Knobs) -> bool:
+            products = self.products(knobs.pixels * knobs.block, knobs.columns)
+            small = not knobs.in_registers or products <= 2 * _UNROLLED_PRODUCTS
+            return small and (knobs.pixels, knobs.block) in blocks
+
+        return Space(by_cost((self.band_cost(each), each) for each in options), free, allows)
+
+    def blocks(self) -> list[tuple[int, int]]:
+        """The pixels and channels that a block can have."""
+        geometry = self.geometry
+        joins = self.joins_pixels and geometry.window.strides[1] == 1
+        most = 3 * self.target.vector_bytes // 2 // geometry.outputs if joins else 1
+        joined = [(n, geometry.outputs) for n in divisors(geometry.columns) if 1 < n <= most]
+        return [(1, block) for block in divisors(geometry.outputs)] + joined
+
+    def block_cost(self, pixels: int, block: int) -> float:
+        """Of one pixel."""
+        width, size = pixels * block, self.target.vector_bytes
+        vectors = math.ceil(width / self.dot.lanes) * self.dot.registers
+        # Columns share the loads of their words, unless they are several pixels wide.
+        summing = vectors * (self.steps * (1 if pixels == 1 else 1.2) + 3)
+        whole, rest = divmod(width, size)
+        strips = whole + rest.bit_count()
+        crowding = 1 + 0.05 * math.log2(max(1, width / size))
+        return self.geometry.outputs / width * (summing + 10 * strips) * crowding
+
+    def products(self, width: int, columns: int) -> int:
+        return math.ceil(width / self.dot.lanes) * columns * self.steps
+
+    def tile(self, pixels: int, block: int) -> tuple[int, bool]:
+        """The columns of a tile, and whether all its sums stay in registers."""
+        room = (self.target.vector_registers - _OPERANDS) // self.dot.registers
+        vectors, total = math.ceil(pixels * block / self.dot.lanes), self.geometry.columns // pixels
+        options = []
+        for columns, in_registers in product(range(1, min(_MOST_COLUMNS, room - 2) + 1), BOTH):
+            products = self.products(pixels * block, columns)
+            fits = 2 * vectors * columns <= room and products <= _UNROLLED_PRODUCTS
+            # LLVM would move a last column's sums behind its test, and spill their operands.
+            if in_registers and (not fits or total % columns):
+                continue
+            # Each tile loads its weights, and sums that leave the registers are stored and loaded.
+            cost = self.steps + 4 + self.steps / columns + 2 * (not in_registers)
+            options.append((round_up(total, columns) * cost, (columns, in_registers)))
+        return by_cost(options)[0]
+
+    def band_cost(self, knobs: Knobs) -> float:
+        """Of an image's column, for each vector of sums."""
+        geometry, words = self.geometry, Words(self.geometry.window, self.dot.depth, knobs.rows)
+        columns = knobs.span * knobs.columns * knobs.pixels
+        count = math.prod(words.size(columns))
+        size = count * round_up(knobs.block, self.dot.lanes) * self.dot.word_bytes
+        crowding = 1 + max(0, math.log2(2 * size / self.target.l1_bytes))
+        cost = knobs.rows * (self.steps + 5) + (_WORD_COST * count * crowding + 16) / columns
+        cost *= round_up(geometry.columns, columns) * math.ceil(geometry.rows / knobs.rows)
+        tasks = geometry.images * math.ceil(geometry.rows / knobs.rows)
+        tasks *= math.ceil(geometry.columns / columns) * geometry.outputs // knobs.block
+        # The rows of a tall band are as many streams through memory.
+        return (
+            cost * (1 + 0.01 * knobs.rows) * imbalance(tasks, self.threads if knobs.threaded else 1)
+        )
