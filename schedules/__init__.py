@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tvm import relax
 
-from qcompile.schedules import contraction, cuda, depthwise, generic, rows, winograd
+from qcompile.schedules import contraction, cuda, depthwise, generic, rows, short_sums, winograd
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Lowered, Program
 from qcompile.schedules.knobs import Choice, UnfitError
@@ -25,6 +25,7 @@ class Rules:
 TEMPLATES = {
     "depthwise": depthwise.lower,
     "winograd": winograd.lower,
+    "short_sums": short_sums.lower,
     "contraction": contraction.lower,
     "rows": rows.lower,
 }

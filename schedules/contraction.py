@@ -11,24 +11,25 @@ Where one band is the whole image, the threads share its staging and then its ti
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tvm import ir, s_tir, te
+from tvm.s_tir.schedule import LoopRV
 
 from qcompile.ops.registry import compute
 from qcompile.schedules import epilogue, register_tile, staging
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import dots_for
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
+from qcompile.schedules.knobs import Space
 from qcompile.schedules.loops import round_up
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import Channels, Packed, pack, zero_beyond
 from qcompile.schedules.problem import Geometry, problem_of
 from qcompile.schedules.tiling import Tiling, tilings
 from qcompile.schedules.window_sums import window_sums
-from qcompile.targets import Target
 
 
 @dataclass(frozen=True)
@@ -73,149 +74,199 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if not problem.geometry.terms:
         return Declined("its sums have no terms")
     operands = Operands(problem, dots_for(program.target, problem.x_type)[0])
-    runs = Runs(problem.geometry, operands.dot.depth)
-    space = tilings(
-        problem.geometry,
-        operands.dot,
-        math.prod(runs.steps),
-        _needs_staging(operands, runs),
-        program.target,
-        program.threads,
-    )
-    tiling = program.choose(space)
-    channels = Channels(problem.geometry.outputs, tiling.block, tiling.vectors * operands.dot.lanes)
-    start = epilogue.start_of(group, operands)
-    packed = _pack(group, program, operands, channels, runs, start.values is None)
-    kernel = group.kernel(program, "contraction")
-    outputs = _declare(group, kernel, operands, runs, tiling, channels, packed, start)
-    staged = _needs_staging(operands, runs)
-    schedule = partial(_schedule, program.target, operands, tiling, staged, len(outputs))
-    return Lowered(kernel.call(outputs, schedule, (tiling, operands.dot)), operands.dot.name)
+    tiling = program.choose(tilings_of(operands, program))
+    return Contraction(group, program, operands, tiling).lower()
 
 
-def _needs_staging(operands: Operands, runs: Runs) -> bool:
+def tilings_of(operands: Operands, program: Program) -> Space[Tiling]:
+    geometry, dot = operands.problem.geometry, operands.dot
+    steps = math.prod(Runs(geometry, dot.depth * dot.words).steps)
+    return tilings(geometry, dot, steps, _needs_staging(operands), program.target, program.threads)
+
+
+def _needs_staging(operands: Operands) -> bool:
+    runs = Runs(operands.problem.geometry, operands.dot.depth)
     padded = any(runs.geometry.window.padding) or runs.length % runs.depth
     return bool(padded) or operands.problem.x_type != operands.dot.x_type
 
 
-def _pack(
-    group: Group,
-    program: Program,
-    operands: Operands,
-    channels: Channels,
-    runs: Runs,
-    with_sums: bool,
-) -> Packed:
-    inputs = runs.geometry.group_inputs
+def channels_of(operands: Operands, tiling: Tiling) -> Channels:
+    outputs = operands.problem.geometry.outputs
+    return Channels(outputs, tiling.block, tiling.vectors * operands.dot.lanes)
 
-    def term(
-        kernel: Kernel, weights: ir.Expr, output: ir.Expr, step: Sequence[ir.Expr], k: int
+
+# x' for a band, a pixel in it, a block, a row of the window, a run in that and a position in it.
+Windows = Callable[..., ir.Expr]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """One layer's kernels. A subclass may give the terms another order."""
+
+    group: Group
+    program: Program
+    operands: Operands
+    tiling: Tiling
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.operands.problem.geometry
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self.geometry, self.operands.dot.depth)
+
+    @property
+    def channels(self) -> Channels:
+        return channels_of(self.operands, self.tiling)
+
+    @property
+    def bands(self) -> int:
+        return self.geometry.images * self.geometry.rows // self.tiling.rows
+
+    @property
+    def pixels(self) -> int:
+        """Of a band."""
+        return self.tiling.rows * self.geometry.columns
+
+    @property
+    def padded_pixels(self) -> int:
+        return round_up(self.pixels, self.tiling.pixels)
+
+    @property
+    def steps(self) -> tuple[int, int, int]:
+        """The words of one sum: rows of the window, runs in a row, and words in a run."""
+        return self.runs.steps
+
+    def weight(
+        self, kernel: Kernel, weights: ir.Expr, output: ir.Expr, step: Sequence[ir.Expr], k: int
     ) -> ir.Expr:
+        """Operand `k` of the word at one of the `steps`."""
+        runs, inputs = self.runs, self.geometry.group_inputs
         row, run, position = step[0], step[1], step[2] * runs.depth + k
         tap = row, run + position // inputs, position % inputs
-        return zero_beyond(position, runs.length, operands.weight(kernel, weights, output, *tap))
+        return zero_beyond(
+            position, runs.length, self.operands.weight(kernel, weights, output, *tap)
+        )
 
-    return pack(group, program, operands, channels, runs.steps, term, with_sums=with_sums)
+    def codes(self, kernel: Kernel, x: Windows) -> Callable[..., ir.Expr]:
+        """What the weights multiply: as `x`, but with a panel after the block."""
+        rows, runs, words = self.steps
+        length = words * self.operands.dot.depth
+        held = register_tile.held(
+            self.operands.dot,
+            (self.bands, self.channels.blocks, rows, runs, self.padded_pixels, length),
+            lambda band, block, r, s, p, position: x(band, p, block, r, s, position),
+        )
+        return lambda band, p, block, _, r, s, position: held(band, block, r, s, p, position)
 
+    def place_codes(self, sch: s_tir.Schedule, panel: LoopRV) -> None:
+        """Schedules any stage that `codes` has declared."""
+        register_tile.hold(sch, self.operands.dot)
 
-def _declare(
-    group: Group,
-    kernel: Kernel,
-    operands: Operands,
-    runs: Runs,
-    tiling: Tiling,
-    channels: Channels,
-    packed: Packed,
-    start: epilogue.Start,
-) -> list[te.Tensor]:
-    problem, dot, geometry = operands.problem, operands.dot, runs.geometry
-    window, per_image = geometry.window, geometry.rows // tiling.rows
-    bands, pixels = geometry.images * per_image, tiling.rows * geometry.columns
-    padded_pixels = round_up(pixels, tiling.pixels)
-    staged = None
-    if _needs_staging(operands, runs):
-        staged = staging.stage(kernel, operands, tiling.rows, runs.row_length, dot.x_type)
+    def lower(self) -> Lowered:
+        group, program, operands = self.group, self.program, self.operands
+        start = epilogue.start_of(group, operands)
+        layout = self.channels, self.steps, self.weight
+        packed = pack(group, program, operands, *layout, with_sums=start.values is None)
+        kernel = group.kernel(program, "contraction")
+        outputs = self._finish(kernel, self._dots(kernel, packed, start), packed, start)
+        schedule = partial(self._schedule, len(outputs))
+        return Lowered(
+            kernel.call(outputs, schedule, (self.tiling, operands.dot)), operands.dot.name
+        )
 
-    def within(p: ir.Expr) -> ir.Expr:
-        """A last tile that is not full repeats the last pixel."""
-        return te.min(p, pixels - 1) if padded_pixels > pixels else p
+    def _image(self, band: ir.Expr) -> ir.Expr:
+        return band // (self.geometry.rows // self.tiling.rows)
 
-    def x(band: ir.Expr, p: ir.Expr, conv_group: ir.Expr, *term: ir.Expr) -> ir.Expr:
-        tap_row, run, position = term
-        row, below = p // geometry.columns, tap_row * window.dilation[0]
-        j = runs.start(p % geometry.columns, conv_group, run) + position
-        if staged is not None:
-            return staged(band, row * staging.row_step(geometry) + below, j)
-        row = (band % per_image * tiling.rows + row) * window.strides[0] + below
-        return problem.x(kernel, band // per_image, row, j)
+    def _group_of(self, block: ir.Expr) -> ir.Expr | int:
+        groups = self.geometry.groups
+        return block // (self.channels.blocks // groups) if groups > 1 else 0
 
-    def group_of(block: ir.Expr) -> ir.Expr | int:
-        return block // (channels.blocks // geometry.groups) if geometry.groups > 1 else 0
+    def _windows(self, kernel: Kernel) -> Windows:
+        operands, geometry, runs, rows = self.operands, self.geometry, self.runs, self.tiling.rows
+        window, staged = geometry.window, None
+        if _needs_staging(operands):
+            staged = staging.stage(kernel, operands, rows, runs.row_length, operands.dot.x_type)
 
-    def operand(*index: ir.Expr) -> ir.Expr:
-        band, block, r, s, p, position = index
-        return x(band, within(p), group_of(block), r, s, position)
+        def x(band: ir.Expr, p: ir.Expr, block: ir.Expr, *term: ir.Expr) -> ir.Expr:
+            tap_row, run, position = term
+            if self.padded_pixels > self.pixels:  # a last tile that is not full repeats a pixel
+                p = te.min(p, self.pixels - 1)
+            row, below = p // geometry.columns, tap_row * window.dilation[0]
+            j = runs.start(p % geometry.columns, self._group_of(block), run) + position
+            if staged is not None:
+                return staged(band, row * staging.row_step(geometry) + below, j)
+            row = (band % (geometry.rows // rows) * rows + row) * window.strides[0] + below
+            return operands.problem.x(kernel, self._image(band), row, j)
 
-    shape = bands, channels.blocks, *runs.steps[:2], padded_pixels, runs.steps[2] * dot.depth
-    codes = register_tile.held(dot, shape, operand)
-    firsts = start.laid_out(channels)
+        return x
 
-    def dots(band: ir.Expr, p: ir.Expr, block: ir.Expr, panel: ir.Expr, lane: ir.Expr) -> ir.Expr:
-        r, s, step, k = axes = [te.reduce_axis((0, n)) for n in (*runs.steps, dot.depth)]
-        weights = problem.weight_set(band // per_image)
-        word = kernel.read(packed.words)(weights, block, panel, r, s, step, lane)
-        code = codes(band, block, r, s, p, step * dot.depth + k)
-        term = code.astype(dot.sum_type) * dot.part(word, k, dot.w_type)
-        first = None if firsts is None else kernel.read(firsts)(block, panel, lane)
-        return epilogue.sum_from(first, term, axes)
+    def _dots(self, kernel: Kernel, packed: Packed, start: epilogue.Start) -> te.Tensor:
+        dot, codes = self.operands.dot, self.codes(kernel, self._windows(kernel))
+        firsts, (rows, runs, words) = start.laid_out(self.channels), self.steps
+        terms = dot.words * dot.depth
 
-    raw = compute((bands, padded_pixels, *channels.shape), dots, "dots")
-    if not operands.centers_weights:
-        of_windows = window_sums(group.kernel(kernel.program, "window_sums"), problem)
+        def dots(*index: ir.Expr) -> ir.Expr:
+            band, p, block, panel, lane = index
+            extents = rows, runs, words // dot.words, terms
+            r, s, step, k = axes = [te.reduce_axis((0, n)) for n in extents]
+            at, part = (
+                (step * dot.words + k // dot.depth, k % dot.depth) if dot.words > 1 else (step, k)
+            )
+            weights = self.operands.problem.weight_set(self._image(band))
+            word = kernel.read(packed.words)(weights, block, panel, r, s, at, lane)
+            code = codes(band, p, block, panel, r, s, step * terms + k)
+            term = code.astype(dot.sum_type) * dot.part(word, part, dot.w_type)
+            first = None if firsts is None else kernel.read(firsts)(block, panel, lane)
+            return epilogue.sum_from(first, term, axes)
 
-    sums = epilogue.store_tiles(raw)
+        return compute((self.bands, self.padded_pixels, *self.channels.shape), dots, "dots")
 
-    def total(band: ir.Expr, p: ir.Expr, block: ir.Expr, c: ir.Expr) -> ir.Expr:
-        weights, pixel = problem.weight_set(band // per_image), band * pixels + p
-        value = sums(band, p, block, c)
-        if packed.sums is not None:
-            value -= epilogue.zero_point_term(kernel, operands, packed, pixel, weights, block, c)
+    def _finish(
+        self, kernel: Kernel, dots: te.Tensor, packed: Packed, start: epilogue.Start
+    ) -> list[te.Tensor]:
+        group, operands, channels, pixels = self.group, self.operands, self.channels, self.pixels
+        problem, sums = operands.problem, epilogue.store_tiles(dots)
         if not operands.centers_weights:
-            of_window = kernel.read(of_windows, (bands * pixels, geometry.groups))
-            w_zero = operands.w_zero(kernel, weights, block * channels.block + c)
-            value -= w_zero.astype("int32") * of_window(pixel, group_of(block))
-        return value
+            of_windows = window_sums(group.kernel(self.program, "window_sums"), problem)
 
-    return group.finish(
-        kernel,
-        (bands, pixels, channels.blocks, channels.block),
-        total,
-        lambda band, p, block, c: epilogue.index_of(
-            group, band * pixels + p, block * channels.block + c
-        ),
-        step=start.step,
-    )
+        def total(band: ir.Expr, p: ir.Expr, block: ir.Expr, c: ir.Expr) -> ir.Expr:
+            weights, pixel = problem.weight_set(self._image(band)), band * pixels + p
+            value = sums(band, p, block, c)
+            if packed.sums is not None:
+                value -= epilogue.zero_point_term(
+                    kernel, operands, packed, pixel, weights, block, c
+                )
+            if not operands.centers_weights:
+                of_window = kernel.read(of_windows, (self.bands * pixels, self.geometry.groups))
+                w_zero = operands.w_zero(kernel, weights, block * channels.block + c)
+                value -= w_zero.astype("int32") * of_window(pixel, self._group_of(block))
+            return value
 
+        return group.finish(
+            kernel,
+            (self.bands, pixels, channels.blocks, channels.block),
+            total,
+            lambda band, p, block, c: epilogue.index_of(
+                group, band * pixels + p, block * channels.block + c
+            ),
+            step=start.step,
+        )
 
-def _schedule(
-    target: Target,
-    operands: Operands,
-    tiling: Tiling,
-    staged: bool,
-    result_count: int,
-    sch: s_tir.Schedule,
-) -> None:
-    dot, dots, sums = operands.dot, sch.get_sblock("dots"), sch.get_sblock("sums")
-    band, pixel, block, panel, position, *steps, k = sch.get_loops(dots)
-    tile, row = sch.split(pixel, [None, tiling.pixels])
-    outer, inner = (block, tile) if tiling.blocks_outermost else (tile, block)
-    sch.reorder(outer, inner, panel, *steps, row, position, k)
-    register_tile.hold(sch, dot)
-    sch.reverse_compute_at(sums, panel, preserve_unit_loops=True)
-    epilogue.attach_results(sch, result_count, inner, target)
-    if staged:
-        staging.schedule(sch, band if tiling.banded else None, target)
-    if tiling.threaded:
-        sch.parallel(band if tiling.banded else sch.fuse(band, outer, inner))
-    epilogue.unroll_tile(sch, sch.get_loops(sums)[-3:], dot.lanes)
-    register_tile.schedule(sch, dot, len(steps), tiling.unroll)
+    def _schedule(self, result_count: int, sch: s_tir.Schedule) -> None:
+        target, dot, tiling = self.program.target, self.operands.dot, self.tiling
+        dots, sums = sch.get_sblock("dots"), sch.get_sblock("sums")
+        band, pixel, block, panel, position, *steps, k = sch.get_loops(dots)
+        tile, row = sch.split(pixel, [None, tiling.pixels])
+        outer, inner = (block, tile) if tiling.blocks_outermost else (tile, block)
+        sch.reorder(outer, inner, panel, *steps, row, position, k)
+        self.place_codes(sch, panel)
+        sch.reverse_compute_at(sums, panel, preserve_unit_loops=True)
+        epilogue.attach_results(sch, result_count, inner, target)
+        if _needs_staging(self.operands):
+            staging.schedule(sch, band if tiling.banded else None, target)
+        if tiling.threaded:
+            sch.parallel(band if tiling.banded else sch.fuse(band, outer, inner))
+        epilogue.unroll_tile(sch, sch.get_loops(sums)[-3:], dot.lanes)
+        register_tile.schedule(sch, dot, len(steps), tiling.unroll)

@@ -14,6 +14,8 @@ import numpy as np
 from tvm import ir, s_tir, tirx
 from tvm.script import tirx as T
 
+from qcompile.schedules.vectors import joined
+
 
 @dataclass(frozen=True)
 class Dot:
@@ -28,6 +30,8 @@ class Dot:
     pixels: int = 1  # that share a register of sums, each with an equal run of its lanes
     held_words: int = 0  # adjacent words of a pixel that one load can hold for as many steps
     shuffles: bool = False  # whether it takes a vector operation to put activations in place
+    words: int = 1  # successive ones that it takes at once, with their vectors side by side
+    short_terms: int = 0  # of a sum that it makes in 16 bits, which the weights must keep in range
 
     @property
     def bits(self) -> int:
@@ -86,6 +90,52 @@ def broadcast_intrinsic(dot: Dot) -> str:
         return x.vload([k]).astype(dot.sum_type)
 
     return _register("broadcast", dot, dot.depth, dot.x_type, operand, words)
+
+
+@cache
+@no_type_check
+def successive_intrinsic(dot: Dot) -> str:
+    """The name of the intrinsic in which all lanes share the activations of several words."""
+    n, depth, count, word = dot.lanes, dot.depth, dot.words, dot.word_type
+
+    def operands(x: tirx.Buffer, w: tirx.Buffer) -> list[ir.Expr]:
+        runs = (x.vload([i * depth], f"{dot.x_type}x{depth}") for i in range(count))
+        codes = [tirx.Broadcast(tirx.reinterpret(word, run), n) for run in runs]
+        weights = [w.vload([i, 0], f"{word}x{n}") for i in range(count)]
+        return [joined(vectors, count * n) for vectors in (codes, weights)]
+
+    def product(x: tirx.Buffer, w: tirx.Buffer, i: ir.Expr, k: ir.Expr) -> ir.Expr:
+        weight = dot.part(w.vload([k // depth, i]), k % depth, dot.w_type)
+        return x.vload([k]).astype("int32") * weight
+
+    @T.prim_func(s_tir=True)
+    def meaning(
+        x: T.Buffer((count * depth,), dot.x_type, offset_factor=1),
+        w: T.Buffer((count, n), word, offset_factor=1),
+        sums: T.Buffer((n,), "int32", offset_factor=1),
+    ) -> None:
+        with T.sblock("root"):
+            T.reads(sums[0:n], x[0 : count * depth], w[0:count, 0:n])
+            T.writes(sums[0:n])
+            for lane, term in T.grid(n, count * depth):
+                with T.sblock("update"):
+                    i, k = T.axis.remap("SR", [lane, term])
+                    sums[i] = sums[i] + product(x, w, i, k)
+
+    @T.prim_func(s_tir=True)
+    def code(
+        x: T.Buffer((count * depth,), dot.x_type, offset_factor=1),
+        w: T.Buffer((count, n), word, offset_factor=1),
+        sums: T.Buffer((n,), "int32", offset_factor=1),
+    ) -> None:
+        with T.sblock("root"):
+            T.reads(sums[0:n], x[0 : count * depth], w[0:count, 0:n])
+            T.writes(sums[0:n])
+            sums[T.ramp(0, 1, n)] = dot.emit(sums[T.ramp(0, 1, n)], *operands(x, w))
+
+    name = f"qcompile.{dot.name}.successive"
+    s_tir.TensorIntrin.register(name, meaning, code, override=True)
+    return name
 
 
 @cache

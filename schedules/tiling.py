@@ -62,7 +62,11 @@ def register_tiles(dot: Dot, target: Target) -> list[tuple[int, int]]:
         sums = pixels * vectors * dot.registers
         # Where every pixel's activations are held, the weights pass through instead.
         held = pixels + dot.shuffles * pixels // dot.pixels
-        return sums + (held + _PASSING if dot.held_words else vectors + 1) + dot.temporaries
+        return (
+            sums
+            + (held + _PASSING if dot.held_words else (vectors + 1) * dot.words)
+            + dot.temporaries
+        )
 
     sizes = (
         (p, v)
@@ -118,6 +122,12 @@ class _CostModel:
     def row_bytes(self) -> int:
         return self.geometry.width * self.geometry.inputs * self.dot.bits // 8
 
+    @property
+    def unroll(self) -> int:
+        """Where a product takes several instructions, those of the loop are worth saving too."""
+        long = self.steps > _UNROLLED_STEPS and self.steps % 2 == 0
+        return 2 if long and self.dot.temporaries and not self.dot.held_words else 1
+
     def fetch(self, size: int) -> float:
         """The cost of bringing that many bytes from beyond a core's own caches."""
         return size / self.target.vector_bytes * 4
@@ -151,7 +161,9 @@ class _CostModel:
         work, weights = tiles * pixels * pixel_cost, self.fetch(self.weight_bytes)
         copying = self.staged * self.fetch(bands * band_bytes) / 2
         crowding = 1 + 0.02 * math.log2(max(1, band_bytes / target.l1_bytes))
-        tiling = partial(Tiling, pixels, vectors, block, rows, threaded=work > PARALLEL_COST)
+        tiling = partial(
+            Tiling, pixels, vectors, block, rows, threaded=work > PARALLEL_COST, unroll=self.unroll
+        )
 
         rereading = (bands - 1) * weights * (1 if self.weight_bytes > target.l2_bytes / 2 else 0.1)
         cost = (work + copying + rereading) * crowding * imbalance(bands, threads)

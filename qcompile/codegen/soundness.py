@@ -10,6 +10,7 @@ import tvm
 from tvm.target import codegen as llvm
 
 from qcompile.errors import CompileError
+from qcompile.schedules.instructions import DOTS
 from qcompile.targets import Profile, Target, builtin_targets
 from qcompile.targets.features import FEATURES
 from qcompile.targets.reading import suggestion
@@ -35,6 +36,8 @@ def _instruction_fault(target: Target) -> str | None:
             return f"the instruction {name} needs {', '.join(missing)} in `requires`"
         if target.vector_bytes != users[0].vector_bytes:
             return f"the instruction {name} needs vector_bytes = {users[0].vector_bytes}"
+    if DOTS[first := target.instructions[0]].short_terms:
+        return f"the instruction {first} takes only some weights, so it cannot be the first"
     return None
 
 

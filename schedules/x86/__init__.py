@@ -1,11 +1,12 @@
-"""The dot-product instructions of x86-64.
+"""The dot-product instructions of x86-64."""
 
-`vpmaddubsw`, which other runtimes use where there is no VNNI, is absent: its 16-bit sums saturate.
-"""
+from functools import reduce
+from operator import add
 
 from tvm import ir, tirx
 
 from qcompile.schedules.dot import Dot
+from qcompile.schedules.vectors import pieces
 
 
 def _call(name: str, lanes: int, *operands: ir.Expr) -> ir.Expr:
@@ -28,6 +29,22 @@ def _pmaddwd(name: str, lanes: int, extension: str) -> Dot:
     return Dot(name, lanes, "int16", "int16", emit, temporaries=1)
 
 
+def _pmaddubsw(name: str, lanes: int, words: int) -> Dot:
+    """Its 16-bit sums saturate, so `short_sums.py` first puts the terms in a safe order."""
+    pairs, widen = ("avx2.pmadd.ub.sw", "avx2") if lanes == 8 else ("ssse3.pmadd.ub.sw.128", "sse2")
+
+    def products(*operands: ir.Expr) -> ir.Expr:
+        parts = (tirx.reinterpret(f"int8x{4 * lanes}", each) for each in operands)
+        return tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", f"llvm.x86.{pairs}", *parts)
+
+    def emit(sums: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+        short = reduce(add, map(products, pieces(x, lanes), pieces(w, lanes)))
+        ones = tirx.Broadcast(tirx.const(1, "int16"), 2 * lanes)
+        return sums + _call(f"{widen}.pmadd.wd", lanes, short, ones)
+
+    return Dot(name, lanes, "uint8", "int8", emit, 2, words=words, short_terms=2 * words)
+
+
 DOTS = (
     _vnni("vpdpbusd", 512, "uint8", "int8", "int8x64"),
     _vnni("vpdpwssd", 512, "int16", "int16", "int16x32"),
@@ -35,4 +52,8 @@ DOTS = (
     _vnni("vpdpwssd", 256, "int16", "int16", "int16x16"),
     _pmaddwd("vpmaddwd.256", 8, "avx2"),
     _pmaddwd("pmaddwd.128", 4, "sse2"),
+    _pmaddubsw("vpmaddubsw.256", 8, words=1),
+    _pmaddubsw("vpmaddubsw+vpaddw.256", 8, words=2),
+    _pmaddubsw("pmaddubsw.128", 4, words=1),
+    _pmaddubsw("pmaddubsw+paddw.128", 4, words=2),
 )

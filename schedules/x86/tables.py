@@ -12,6 +12,14 @@ _SHUFFLES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.51
 _ROW = 16
 
 
+def shuffle_bytes(byte: ir.Expr, source: ir.Expr, lanes: int) -> ir.Expr:
+    """The `byte` of lane `source` among the 16 around this one, or 0 if that is negative.
+
+    Its loop must become vectors of exactly `lanes`.
+    """
+    return tirx.call_llvm_pure_intrin(str(byte.ty), f"llvm.x86.{_SHUFFLES[lanes]}", byte, source)
+
+
 def shuffle_tables(vector_bytes: int) -> tvm.transform.Pass:
     """The pass over vectorized code, for registers of that size."""
 

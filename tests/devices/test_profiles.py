@@ -107,6 +107,7 @@ def test_own_profiles_share_the_weights_and_keep_the_bits(tmp_path):
         (ON_NEON + 'llvm_features = ["neon"]', "must start with + or -"),
         (ON_NEON + 'llvm_features = ["+nean"]', "LLVM does not enable +nean"),
         (ON_NEON + 'requires = ["neon", "i8mm"]', "llvm_features needs +i8mm"),
+        (VERSION + 'base = "x86-64-avx2"\ninstructions = ["vpmaddubsw.256"]', "be the first"),
         (VERSION + 'base = "x86-64-avx2"\ninstructions = ["vpdpbusd.256"]', "needs avx_vnni in"),
     ],
 )

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from qcompile import ops
+from qcompile.graph import constant
+from tests.schedules.harness import check, choose_at_random, runnable
+from tests.schedules.layers import of_arrays
+
+TARGETS = "x86-64-avx2", "x86-64-sse4"
+
+
+def trained(rng, spread, *shape):
+    """Weights as networks have them: most are small, and a few reach the ends."""
+    return rng.laplace(0, spread, shape).clip(-128, 127).astype(np.int8)
+
+
+def harsh(rng, dtype, *shape):
+    """Mostly the highest code, so that any unsafe sum does saturate."""
+    limits = np.iinfo(dtype)
+    return rng.integers(limits.min, limits.max + 2000, shape).clip(max=limits.max).astype(dtype)
+
+
+def convolution(rng, w, dtype="uint8", **options):
+    x = harsh(rng, dtype, 2, 6, 7, w.shape[-1] * options.get("groups", 1))
+    zeros = constant(9, dtype), constant(0, "int8")
+    return of_arrays(lambda x: ops.conv2d(x, constant(w), *zeros, **options), x)
+
+
+def product(rng, w):
+    """With a zero point that arrives at run time."""
+    x = harsh(rng, "uint8", 9, len(w))
+    return of_arrays(
+        lambda x, zero: ops.matmul(x, constant(w), zero, constant(0, "int8")), x, np.uint8(77)
+    )
+
+
+def with_crowded_group(w, size):
+    """Sixteen like weights, of which no order puts two in one safe sum."""
+    w[5, ..., 16:32] = size
+    return w
+
+
+def problems(rng):
+    return [
+        product(rng, trained(rng, 12, 96, 43).clip(-64, 64)),
+        convolution(rng, trained(rng, 14, 24, 3, 3, 16), "int8", padding=(1,) * 4, strides=(2, 2)),
+        convolution(rng, trained(rng, 10, 32, 2, 2, 32), groups=2, dilation=(2, 2)),
+        convolution(rng, trained(rng, 28, 40, 1, 1, 208)),
+        convolution(rng, with_crowded_group(trained(rng, 8, 32, 1, 1, 256), 65)),
+        convolution(rng, with_crowded_group(trained(rng, 8, 32, 1, 1, 512), -33)),
+    ]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_sums_of_bytes_are_exact(target, tmp_path):
+    rng = np.random.default_rng(0)
+    too_large = convolution(rng, np.full((16, 1, 1, 64), 65, np.int8))
+    at_the_limit = convolution(rng, np.full((16, 1, 1, 64), -64, np.int8))
+    layers = check([*problems(rng), at_the_limit, too_large], runnable(target), tmp_path)
+    methods = [layer.method.lstrip("v").partition(".")[0].replace("+v", "+") for layer in layers]
+    fours, twos = "pmaddubsw+paddw", "pmaddubsw"
+    assert methods == [fours, fours, fours, twos, twos, fours, twos, "pmaddwd"]
+
+
+def test_any_knobs_give_the_same_bits(tmp_path, monkeypatch):
+    rng = np.random.default_rng(1)
+    choose_at_random(rng, monkeypatch)
+    check(problems(rng), runnable(TARGETS[0]), tmp_path)
