@@ -27,8 +27,11 @@ _TRANSCENDENTAL = tuple(
     f"relax.{name}" for name in ("exp", "log", "sigmoid", "tanh", "erf", "power")
 )
 
-# Up to this many simple ops are quicker in vectors than a lookup, which goes element by element.
+_DIVIDING = ops.QUANTIZE, "relax.divide"
+
+# Up to this many simple ops are quicker in vectors than a lookup that goes element by element.
 _CHEAP_OPS = 8
+_ENTRIES = 256
 
 
 def tabulate() -> tvm.transform.Pass:
@@ -82,10 +85,18 @@ def _costly_ends(function: relax.Function, roots: dict[relax.Var, relax.Expr]) -
             own = {var}.union(*(steps[x] for x in earlier))
             if len(own) <= _CHEAP_OPS:
                 steps[var] = own
-        if var not in steps and var in ends:
+        if var in ends and (var not in steps or _divides_for_bytes(calls, var, steps[var])):
             costly.add(var)
             steps[var] = set()
     return costly
+
+
+def _divides_for_bytes(
+    calls: dict[relax.Var, relax.Call], end: relax.Var, steps: set[relax.Var]
+) -> bool:
+    """A table of bytes fits into registers, and is then quicker than one division."""
+    divides = any(op_name(calls[step]) in _DIVIDING for step in steps)
+    return divides and dtype_of(end) in BYTES and size_of(end) >= _ENTRIES
 
 
 def _tabulate(function: relax.Function) -> relax.Function:
@@ -94,7 +105,7 @@ def _tabulate(function: relax.Function) -> relax.Function:
     if not costly:
         return function
     calls, tabulated = calls_of(function), {roots[var] for var in costly}
-    tables = {root: constant(np.arange(256).astype(dtype_of(root))) for root in tabulated}
+    tables = {root: constant(np.arange(_ENTRIES).astype(dtype_of(root))) for root in tabulated}
 
     def rule(graph: Rewriter, _: relax.Call) -> relax.Expr | None:
         var = graph.var

@@ -1,4 +1,7 @@
-"""Looking bytes up in a table of 256 with the byte shuffle, which holds 16 entries at a time."""
+"""Looking bytes up in a table of 256 that is held in registers.
+
+The byte shuffle holds 16 entries at a time. AVX-512's permutation of 16-bit words holds 128.
+"""
 
 import math
 
@@ -6,10 +9,12 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from qcompile.schedules.vectors import table_codes
+from qcompile.ops.rounding import let
+from qcompile.schedules.vectors import joined, lane_count, pieces, table_codes
 
 _SHUFFLES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 _ROW = 16
+_WORDS = 32  # in a register of AVX-512
 
 
 def shuffle_bytes(byte: ir.Expr, source: ir.Expr, lanes: int) -> ir.Expr:
@@ -25,9 +30,10 @@ def shuffle_tables(vector_bytes: int) -> tvm.transform.Pass:
 
     def replace(load: ir.TensorLoad) -> ir.Expr:
         codes = table_codes(load)
-        if codes is None or not _ROW // 2 <= codes.ty.dtype.lanes <= vector_bytes:
+        if codes is None or not _ROW // 4 <= lane_count(codes) <= vector_bytes:
             return load
-        return _look_up(load, codes)
+        look_up = _by_words if vector_bytes == 2 * _WORDS else _by_rows
+        return let(codes, lambda named: joined([look_up(load.source, named)], lane_count(load)))
 
     @tirx.transform.prim_func_pass(opt_level=0, name="ShuffleTables")
     def run(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
@@ -36,24 +42,58 @@ def shuffle_tables(vector_bytes: int) -> tvm.transform.Pass:
     return run
 
 
-def _look_up(load: ir.TensorLoad, codes: ir.Expr) -> ir.Expr:
-    count = codes.ty.dtype.lanes
-    size = max(_ROW, 2 ** math.ceil(math.log2(count)))
-    dtype = f"{load.source.dtype}x{size}"
+def _all(number: int, dtype: str, lanes: int) -> ir.Expr:
+    return tirx.Broadcast(tirx.const(number, dtype), lanes)
 
-    def repeated(vector: ir.Expr, length: int) -> ir.Expr:
-        return tirx.Shuffle([vector] * math.ceil(size / length), list(range(size)))
+
+def _shuffle(entries: ir.Expr, positions: ir.Expr) -> ir.Expr:
+    name = f"llvm.x86.{_SHUFFLES[lane_count(entries)]}"
+    return tirx.call_llvm_pure_intrin(str(entries.ty), name, entries, positions)
+
+
+def _by_rows(table: tirx.Buffer, codes: ir.Expr) -> ir.Expr:
+    """A code's low four bits pick from every row, and each further bit between two halves."""
+    size = max(_ROW, 2 ** math.ceil(math.log2(lane_count(codes))))
 
     def bits(mask: int) -> ir.Expr:
-        return repeated(codes, count) & tirx.Broadcast(tirx.const(mask, "uint8"), size)
+        return pieces(codes, size)[0] & _all(mask, "uint8", size)
 
     def choose(start: int, length: int) -> ir.Expr:
         if length == _ROW:
-            row = tirx.BufferLoad(load.source, [tirx.Ramp(start, 1, _ROW)])
-            shuffle = f"llvm.x86.{_SHUFFLES[size]}"
-            return tirx.call_llvm_pure_intrin(dtype, shuffle, repeated(row, _ROW), bits(_ROW - 1))
+            row = tirx.BufferLoad(table, [tirx.Ramp(start, 1, _ROW)])
+            return _shuffle(pieces(row, size)[0], bits(_ROW - 1))
         half = length // 2
-        lower = tirx.EQ(bits(half), tirx.Broadcast(tirx.const(0, "uint8"), size))
+        lower = tirx.EQ(bits(half), _all(0, "uint8", size))
         return tirx.Select(lower, choose(start, half), choose(start + half, half))
 
-    return tirx.Shuffle([choose(0, 256)], list(range(count)))
+    return choose(0, 256)
+
+
+def _by_words(table: tirx.Buffer, codes: ir.Expr) -> ir.Expr:
+    """A code's high seven bits pick a pair of entries, and its lowest bit one of those."""
+    size, words = 2 * _WORDS, f"uint16x{_WORDS}"
+    rows = (tirx.BufferLoad(table, [tirx.Ramp(at, 1, size)]) for at in range(0, 256, size))
+    a, b, c, d = (tirx.reinterpret(words, row) for row in rows)
+
+    def word(number: int) -> ir.Expr:
+        return _all(number, "uint16", _WORDS)
+
+    def pairs(held: ir.Expr, shift: int) -> ir.Expr:
+        name, positions = "llvm.x86.avx512.vpermi2var.hi.512", held >> word(shift + 1)
+        low, high = (
+            tirx.call_llvm_pure_intrin(words, name, first, positions, second)
+            for first, second in ((a, b), (c, d))
+        )
+        return tirx.Select(tirx.EQ(held & word(128 << shift), word(0)), low, high)
+
+    if lane_count(codes) <= _WORDS:
+        held = pieces(codes, _WORDS)[0].astype(words)
+        return (pairs(held, 0) >> ((held & word(1)) << word(3))).astype(f"{table.dtype}x{_WORDS}")
+    codes = pieces(codes, size)[0]
+    starts = tirx.Ramp(0, 1, size).astype(str(codes.ty)) & _all(_ROW - 2, "uint8", size)
+    positions = starts | codes & _all(1, "uint8", size)
+    even, odd = (
+        _shuffle(tirx.reinterpret(f"{table.dtype}x{size}", found), positions)
+        for found in (pairs(tirx.reinterpret(words, codes), shift) for shift in (0, 8))
+    )
+    return tirx.Shuffle([even, odd], [lane + lane % 2 * size for lane in range(size)])
