@@ -12,10 +12,12 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from qcompile.graph import Shape, shape_of
 from qcompile.ops.registry import CUTS
+from qcompile.schedules import planes
+from qcompile.schedules.accesses import accesses_of, counted_in, tested_in
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Kernel, Program
 from qcompile.schedules.loops import cuts_of, extent_of
-from qcompile.schedules.strips import vectorize
+from qcompile.schedules.strips import run_on, vectorize
 from qcompile.schedules.transposes import transpose
 from qcompile.targets import Target
 
@@ -24,6 +26,8 @@ _PARALLEL_VECTORS = 2048
 _ENOUGH_TASKS = 32
 # Last axes with fewer elements than this are unrolled, and the axis before them takes the lanes.
 FEWEST_LANES = 4
+_FEW_LANES = 8
+_SOME_OPERATIONS, _MANY_OPERATIONS = 12, 16
 
 
 def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
@@ -89,9 +93,21 @@ def inline(sch: s_tir.Schedule) -> list[SBlockRV]:
     return kept
 
 
+def _operations(body: s_tir.SBlock) -> int:
+    """About how many steps a block's arithmetic takes, by its conversions and intrinsics."""
+    found: list[ir.Expr] = []
+    tvm_ffi.structural_walk(body.body, [(ir.Call, found.append), (tirx.Cast, found.append)])
+    return len(found)
+
+
 def lanes_of(sch: s_tir.Schedule, block: SBlockRV, target: Target) -> int:
-    """As many lanes as fill a register with the block's narrowest streamed type."""
+    """As many lanes as fill a register with the block's narrowest streamed type.
+
+    A long chain of arithmetic takes four registers of floats, to hide each step's latency.
+    """
     body = sch.get(block)
+    if _operations(body) >= _MANY_OPERATIONS:
+        return target.vector_bytes
     buffers = [region.source for region in (*body.reads, *body.writes)]
     streamed = [b for b in buffers if math.prod(map(int, b.shape)) > 1] or buffers
     return target.vector_bytes // min(np.dtype(str(b.dtype)).itemsize for b in streamed)
@@ -119,18 +135,6 @@ def vector_axis(shape: Sequence[int]) -> int:
     return max(wide, default=len(shape) - 1)
 
 
-def _is_tested(body: s_tir.SBlock, axis: int) -> bool:
-    """Whether the position along an axis decides a branch, which one vector cannot take."""
-    tested: set[ir.Var] = set()
-
-    def note(call: ir.Call) -> None:
-        if call.op.name.endswith("if_then_else"):
-            tested.update(tirx.analysis.undefined_vars(call.args[0]))
-
-    tvm_ffi.structural_walk(body.body, [(ir.Call, note)])
-    return body.iter_vars[axis].var in tested
-
-
 def _input_rows_axis(body: s_tir.SBlock, axis: int) -> int | None:
     """The axis that runs along the rows of an input across whose rows `axis` runs, if any."""
     variables = [each.var for each in body.iter_vars]
@@ -138,6 +142,35 @@ def _input_rows_axis(body: s_tir.SBlock, axis: int) -> int | None:
         positions = [span.min for span in read.region]
         if any(position.same_as(variables[axis]) for position in positions[:-1]):
             return next((n for n, var in enumerate(variables) if var.same_as(positions[-1])), None)
+    return None
+
+
+def _run_of(sch: s_tir.Schedule, block: SBlockRV, shape: Shape, lanes: int) -> list[int]:
+    """The last axes, so far as they are one run of elements in each buffer and vectors need it."""
+    body, run, length = sch.get(block), [], 1
+    accesses, counted = accesses_of(body.body), counted_in(body.body.value)
+    streamed = None
+    for axis in reversed([axis for axis, extent in enumerate(shape) if extent > 1]):
+        var, cuts = body.iter_vars[axis].var, cuts_of(sch, block, axis)
+        strides = [access.stride(var) for access in accesses]
+        streamed = streamed or [bool(stride) for stride in strides]
+        if strides != [length * each for each in streamed] or (run and var in counted and not cuts):
+            break
+        run, length = [axis, *run], length * shape[axis]
+        if var in counted or not length % lanes:
+            break
+    return run
+
+
+def _planes_of(body: s_tir.SBlock, shape: Shape, length: int) -> tuple[int, list[int]] | None:
+    """The axes of rows and of columns, if planes beat vectors along a run of that length."""
+    ragged = length < planes.WIDEST_ROW and length % _FEW_LANES
+    if length >= FEWEST_LANES and not (ragged and _operations(body) >= _SOME_OPERATIONS):
+        return None
+    for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
+        columns = planes.columns_of(body, axis) if shape[axis] >= planes.FEWEST_ROWS else None
+        if columns is not None:
+            return axis, columns
     return None
 
 
@@ -152,29 +185,52 @@ def schedule_block(
     if not rank:
         sch.decompose_reduction(block, reduced[0])
         return
-    axis = vector_axis([extent_of(sch, loop) for loop in kept])
-    if not cuts_of(sch, block, axis) and _is_tested(body, axis):
+    shape = tuple(extent_of(sch, loop) for loop in kept)
+    run = _run_of(sch, block, shape, lanes)
+    threads = partial(_thread, sch, target) if threaded else lambda *_: None
+    if found := _planes_of(body, shape, math.prod(shape[axis] for axis in run)):
+        along, inner = loops[found[0]], [loops[axis] for axis in found[1]]
+        outer = [loop for axis, loop in enumerate(loops[: found[0]]) if axis not in found[1]]
+        sch.reorder(*outer, along, *inner)
+        threads(outer, [along, *inner], True)
+        if reduced:
+            sch.decompose_reduction(block, reduced[0])
+        planes.vectorize(sch, along, lanes)
+        return
+    axis = run[0] if run[1:] else vector_axis(shape)
+    if not cuts_of(sch, block, axis) and body.iter_vars[axis].var in tested_in(body.body):
         axis = rank - 1
     along, short, cuts = kept[axis], kept[axis + 1 :], cuts_of(sch, block, axis)
     across = None if reduced or short else _input_rows_axis(body, axis)
-    if across is not None and extent_of(sch, kept[across]) >= FEWEST_LANES:
+    if across is not None and shape[across] >= FEWEST_LANES:
         outer = [*kept[:across], *kept[across + 1 : axis]]
         sch.reorder(*outer, kept[across], along)
-        if _work(sch, outer) > 1:
-            parallelize(sch, [*outer, kept[across], along], len(outer), target)
-        elif worth_threads(_work(sch, loops), target):
-            sch.parallel(kept[across])
+        threads(outer, [kept[across], along], True)
         transpose(sch, kept[across], str(body.reads[0].source.dtype))
         return
-    if threaded and not reduced and _work(sch, kept[:axis]) == 1:
-        if worth_threads(_work(sch, loops), target):
-            sch.parallel(along)
-    elif threaded:
-        parallelize(sch, loops, axis, target)
+    threads(kept[:axis], loops[axis:], not reduced)
+    marked = [(along, cuts)]
     if reduced:
         sch.reorder(*reduced, along, *short)
         start = sch.decompose_reduction(block, reduced[0])
-        vectorize(sch, sch.get_loops(start)[axis - rank], lanes)
-    for loop in short:
+        marked.append((sch.get_loops(start)[axis - rank], []))
+    for loop, joints in marked:
+        vectorize(sch, loop, lanes, joints)
+        if run[1:]:
+            run_on(sch, loop)
+    for loop in () if run[1:] else short:
         sch.unroll(loop)
-    vectorize(sch, along, lanes, cuts)
+
+
+def _thread(
+    sch: s_tir.Schedule,
+    target: Target,
+    outer: Sequence[LoopRV],
+    inner: Sequence[LoopRV],
+    divisible: bool,
+) -> None:
+    """Threads the outer loops, or if they run once and it is `divisible`, the first inner one."""
+    if _work(sch, outer) > 1:
+        parallelize(sch, [*outer, *inner], len(outer), target)
+    elif divisible and worth_threads(_work(sch, inner), target):
+        sch.parallel(inner[0])

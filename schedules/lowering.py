@@ -16,6 +16,7 @@ from qcompile.schedules.arm.peepholes import (
 )
 from qcompile.schedules.interleaving import interleave_words
 from qcompile.schedules.partial_tiles import shorten_partial_tiles
+from qcompile.schedules.planes import split_into_planes
 from qcompile.schedules.prefetch import prefetch_panels
 from qcompile.schedules.strips import cut_into_strips
 from qcompile.schedules.transposes import transpose_tiles
@@ -55,6 +56,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             *[round_by_adding] * (target.architecture == "armv7"),
             shorten_partial_tiles,
             transpose_tiles,
+            split_into_planes,
             cut_into_strips,
             tirx.transform.StmtSimplify(),
             tirx.transform.FlattenBuffer(),

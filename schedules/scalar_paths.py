@@ -8,9 +8,9 @@ from tvm import relax
 from qcompile import ops
 from qcompile.graph import dtype_of, op_name, shape_of
 from qcompile.ops.quantization import BYTES
-from qcompile.ops.reduction import reads_by_element
 from qcompile.schedules.generic import vector_axis
 from qcompile.schedules.group import Group, is_elementwise
+from qcompile.schedules.planes import FEWEST_ROWS, WIDEST_ROW
 from qcompile.targets import Target
 
 # Layers with fewer elements take no time either way.
@@ -30,6 +30,13 @@ def _is_float_arithmetic(var: relax.Var, call: relax.Call) -> bool:
     return op_name(call) == ops.QUANTIZE or (computes and dtype_of(var) == "float32")
 
 
+def _in_planes(group: Group, axis: int) -> bool:
+    """Whether the input and the result, from `axis` on, are many short rows."""
+    source = shape_of(group.operands[0])
+    width = max(math.prod(shape[axis:]) for shape in (source, group.shape))
+    return axis > 0 and source[axis - 1] >= FEWEST_ROWS and width <= WIDEST_ROW
+
+
 def _reasons(group: Group, target: Target) -> Iterator[str]:
     for var, call in group.steps.items():
         if target.architecture == "armv7" and _is_float_arithmetic(var, call):
@@ -45,13 +52,12 @@ def _reasons(group: Group, target: Target) -> Iterator[str]:
     source, attributes = shape_of(group.operands[0]), group.attributes
     along = vector_axis(group.shape)
     if group.op in ("relax.take", ops.RESAMPLE):
-        after = source[attributes["axis"] % len(source) + 1 :]
-        if along < len(group.shape) - len(after):
+        axis = attributes["axis"] % len(source)
+        if along <= len(group.shape) - len(source) + axis and not _in_planes(group, axis):
             yield "it gathers along its last axes"
-    if group.op == "relax.strided_slice" and attributes["kept"][along].step != 1:
+    stepped = group.op == "relax.strided_slice" and attributes["kept"][along].step != 1
+    if stepped and not _in_planes(group, along):
         yield "it slices its last axis with a step"
     pool = group.op in (ops.MAX_POOL, ops.SUM_POOL)
     if pool and any(attributes["padding"]) and along < len(group.shape) - 1:
         yield "it has padding, and too few channels to fill a vector"
-    if "keepdims" in attributes and reads_by_element(group.op, source, attributes["axis"]):
-        yield "it reduces across a last axis, whose elements it reads one by one"

@@ -17,6 +17,8 @@ from tvm.s_tir.schedule import LoopRV
 
 _LANES = "qcompile.lanes"
 _CUTS = "qcompile.cuts"
+_RUNS_ON = "qcompile.runs_on"
+_FEW_LANES = 8  # shorter vectors take no less time
 
 
 def vectorize(sch: s_tir.Schedule, loop: LoopRV, lanes: int, cuts: Iterable[int] = ()) -> None:
@@ -24,6 +26,11 @@ def vectorize(sch: s_tir.Schedule, loop: LoopRV, lanes: int, cuts: Iterable[int]
     extent = int(sch.get(loop).extent)
     sch.annotate(loop, _LANES, lanes)
     sch.annotate(loop, _CUTS, sorted({0, extent, *(cut for cut in cuts if 0 < cut < extent)}))
+
+
+def run_on(sch: s_tir.Schedule, loop: LoopRV) -> None:
+    """Makes a marked loop one with those inside it, if each row follows the last in all buffers."""
+    sch.annotate(loop, _RUNS_ON, 1)
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="CutIntoStrips")
@@ -37,9 +44,16 @@ def cut_into_strips(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tir
 
 
 def _strips(loop: tirx.For) -> Iterator[tirx.Stmt]:
-    lanes, vector = int(loop.annotations[_LANES]), partial(as_vector, loop.body, loop.loop_var)
-    repeatable = not _accumulates(loop.body)
+    lanes, repeatable = int(loop.annotations[_LANES]), not _accumulates(loop.body)
     for start, end in pairwise(map(int, loop.annotations[_CUTS])):
+        body, var = loop.body, loop.loop_var
+        if _RUNS_ON in loop.annotations:
+            while isinstance(body, tirx.For):
+                length = int(body.extent)
+                first = tirx.const(start, "int32")
+                body, var = substitute(body.body, var, first), body.loop_var
+                start, end = 0, (end - start) * length
+        vector = partial(as_vector, body, var)
         whole, rest = divmod(end - start, lanes)
         if whole:
             strip = tirx.Var("strip", "int32")
@@ -56,7 +70,8 @@ def _tails(start: int, end: int, rest: int, repeatable: bool) -> Iterator[tuple[
     """
     while rest:
         length = 1 << rest.bit_length() - 1
-        if repeatable and length < rest and 2 * length <= end - start and rest > 1.5 * length:
+        pays = rest > 1.5 * length or length < _FEW_LANES
+        if repeatable and length < rest and 2 * length <= end - start and pays:
             length *= 2
         yield min(end - rest, end - length), length
         rest = max(0, rest - length)

@@ -14,14 +14,19 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from qcompile.schedules.strips import as_vector, substitute
+from qcompile.schedules.vectors import element_of, lane_count
 
 _MARK = "qcompile.tile"
 # Every instruction set interleaves registers of this size in one step.
 _SHUFFLE_BYTES = 16
 
 
+def shuffle_lanes(dtype: str) -> int:
+    return max(4, _SHUFFLE_BYTES // np.dtype(dtype).itemsize)
+
+
 def transpose(sch: s_tir.Schedule, along_input: LoopRV, dtype: str) -> None:
-    sch.annotate(along_input, _MARK, max(4, _SHUFFLE_BYTES // np.dtype(dtype).itemsize))
+    sch.annotate(along_input, _MARK, shuffle_lanes(dtype))
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="TransposeTiles")
@@ -57,7 +62,7 @@ def _in_tiles(outer: tirx.For, inner: tirx.For) -> tirx.Stmt:
             )
             for n in range(width)
         )
-        tile = _turn(list(rows), str(load.source.dtype), turning)
+        tile = turn(list(rows), height, turning)
         return tirx.BufferLoad(tile, [row * width + inner.loop_var - left])
 
     body = tvm_ffi.structural_map(inner.body, [(ir.TensorLoad, from_tile)])
@@ -68,18 +73,20 @@ def _in_tiles(outer: tirx.For, inner: tirx.For) -> tirx.Stmt:
     return nest
 
 
-def _turn(rows: list[ir.Expr], dtype: str, statements: list[tirx.Stmt]) -> tirx.Buffer:
+def turn(rows: list[ir.Expr], width: int, statements: list[tirx.Stmt]) -> tirx.Buffer:
     """A buffer with the transpose of `rows`, which as many rounds of interleaving give as it takes
     to halve their number down to one. The statements that fill it are added to `statements`.
+
+    Rows that are longer than `width` hold several tiles side by side, each of which turns in place.
     """
-    count, length = len(rows), rows[0].ty.dtype.lanes
+    count, length, dtype = len(rows), lane_count(rows[0]), element_of(rows[0])
     spans = [[tirx.Ramp(n * length, 1, length)] for n in range(count)]
 
     def interleaved() -> Iterator[ir.Expr]:
-        order = [i // 2 + i % 2 * length for i in range(2 * length)]
+        order = [i - i % width + i % width // 2 + i % 2 * length for i in range(length)]
         for pair in zip(rows, rows[count // 2 :]):
-            yield tirx.Shuffle(pair, order[:length])
-            yield tirx.Shuffle(pair, order[length:])
+            yield tirx.Shuffle(pair, order)
+            yield tirx.Shuffle(pair, [lane + width // 2 for lane in order])
 
     for _ in range(int(math.log2(count))):
         buffer = tirx.decl_buffer([count * length], dtype, "turned", layout=None)

@@ -8,11 +8,13 @@ import numpy as np
 from tvm import ir, te, tirx
 
 from qcompile.ops import rounding
+from qcompile.ops.quantization import BYTES
 from qcompile.ops.registry import DEFINITIONS, Definition, compute, extents
 
 # A long last axis is reduced as this many interleaved parts, and then across them. That fills a
 # vector on any CPU, and being part of the definition it gives the same bits on all of them.
 _PARTS = 16
+LONG_ROW = 2 * _PARTS
 
 
 def lowest(dtype: str) -> ir.Expr:
@@ -73,7 +75,7 @@ def _reduce(
     if not axes:
         return compute(shape, lambda *i: x(*i), "reduce")
     length = shape[-1]
-    if axes[-1] != len(shape) - 1 or length < 2 * _PARTS:
+    if axes[-1] != len(shape) - 1 or length < LONG_ROW:
         return _over_axes(shape, axes, keepdims, lambda i, _, k: reducer(x(*i), k))
 
     def padded(*i: ir.Expr) -> ir.Expr:
@@ -94,32 +96,31 @@ def _reduce(
     return compute(extents(parts)[:-1], lambda *i: reducer(parts(*i, k), k), "across_parts")
 
 
-def reads_by_element(op: str, shape: Sequence[int], axis: Sequence[int] | int | None) -> bool:
-    """Whether a reduction runs along the last axis without taking it a vector at a time."""
-    axes = range(len(shape)) if axis is None else np.atleast_1d(axis) % len(shape)
-    if len(shape) - 1 not in axes or shape[-1] == 1:
-        return False
-    return shape[-1] < 2 * _PARTS or op in ("relax.argmax", "relax.argmin")
-
-
-def _position(
-    reducer: Callable[..., ir.Expr],
-    identity: Callable[[str], ir.Expr],
-    x: te.Tensor,
-    axis: int,
-    keepdims: bool,
-) -> te.Tensor:
+def _position(largest: bool, x: te.Tensor, axis: int, keepdims: bool) -> te.Tensor:
     """The first position of the extreme value; the last position if NaN leaves none equal to it."""
-    shape = extents(x)
+    shape, dtype = extents(x), str(x.dtype)
     axis %= len(shape)
-    extreme = _reduce(reducer, identity, x, [axis], True)
+    extreme = partial(_reduce, *((reduce_max, lowest) if largest else (reduce_min, highest)))
+    if dtype in BYTES and shape[axis] <= 2**23:
+        # In one pass, over keys that have the byte above its position.
+        wide, bits = (dtype.replace("8", "16"), 8) if shape[axis] <= 2**8 else ("int32", 23)
+        shift, mask = tirx.const(bits, wide), tirx.const(2**bits - 1, wide)
 
-    def first(i: list[ir.Expr], _: object, k: list[tirx.IterVar]) -> ir.Expr:
-        found = x(*i) == extreme(*i[:axis], 0, *i[axis + 1 :])
-        return te.min(tirx.Select(found, i[axis], shape[axis] - 1), k)
+        def ranked(position: ir.Expr) -> ir.Expr:
+            return position ^ mask if largest else position
 
-    position = _over_axes(shape, [axis], keepdims, first)
-    return compute(extents(position), lambda *i: position(*i).astype("int64"), "position")
+        keys = compute(
+            shape, lambda *i: x(*i).astype(wide) << shift | ranked(i[axis].astype(wide)), "keys"
+        )
+        best = extreme(keys, [axis], keepdims)
+        return compute(extents(best), lambda *i: ranked(best(*i) & mask).astype("int64"), "position")
+    best = extreme(x, [axis], True)
+
+    def candidate(*i: ir.Expr) -> ir.Expr:
+        return tirx.Select(x(*i) == best(*i[:axis], 0, *i[axis + 1 :]), i[axis], shape[axis] - 1)
+
+    first = _reduce(reduce_min, highest, compute(shape, candidate, "candidates"), [axis], keepdims)
+    return compute(extents(first), lambda *i: first(*i).astype("int64"), "position")
 
 
 DEFINITIONS.update(
@@ -128,7 +129,7 @@ DEFINITIONS.update(
         "relax.prod": Definition(partial(_reduce, reduce_product, _one)),
         "relax.max": Definition(partial(_reduce, reduce_max, lowest)),
         "relax.min": Definition(partial(_reduce, reduce_min, highest)),
-        "relax.argmax": Definition(partial(_position, reduce_max, lowest)),
-        "relax.argmin": Definition(partial(_position, reduce_min, highest)),
+        "relax.argmax": Definition(partial(_position, True)),
+        "relax.argmin": Definition(partial(_position, False)),
     }
 )

@@ -60,12 +60,6 @@ def with_sign_of(x: ir.Expr, magnitude: ir.Expr) -> ir.Expr:
     return tirx.reinterpret("float32", tirx.reinterpret("int32", magnitude) | sign)
 
 
-def nearest_small(x: ir.Expr) -> ir.Expr:
-    """The nearest integral value, ties to even, of a float below 2**22 in size."""
-    # Not a subtraction, which TVM would cancel.
-    return x + f32(float(_MAGIC)) + f32(-float(_MAGIC))
-
-
 def nearest(x: ir.Expr) -> ir.Expr:
     """The nearest integral value, ties to even. From 2**23 up, every float is one."""
 

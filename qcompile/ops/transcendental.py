@@ -5,16 +5,15 @@ Each is a short series on a reduced range, good to a few units in the last place
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from tvm import ir, tirx
 
 from qcompile.ops.rounding import (
+    clamp,
     f32,
-    is_nan,
-    larger,
     let,
-    nearest_small,
     product,
     smaller,
     with_sign_of,
@@ -23,6 +22,8 @@ from qcompile.ops.rounding import (
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this rounds to an integer, which ends up in the low bits with two exponents' biases.
+_SHIFT = 1.5 * 2**23 + 2 * 127
 
 
 def _polynomial(x: ir.Expr, coefficients: Sequence[float]) -> ir.Expr:
@@ -33,29 +34,28 @@ def _polynomial(x: ir.Expr, coefficients: Sequence[float]) -> ir.Expr:
     return total
 
 
-def _power_of_two(exponent: ir.Expr) -> ir.Expr:
-    return tirx.reinterpret("float32", (exponent + 127) << 23)
+def _float_with_exponent(biased: ir.Expr) -> ir.Expr:
+    return tirx.reinterpret("float32", biased << tirx.const(23, "uint32"))
 
 
 def exp(x: ir.Expr) -> ir.Expr:
-    """2**n * exp(r), where x = n ln 2 + r."""
+    """2**n * exp(r), where x = n ln 2 + r. NaN goes through every step, and so stays."""
 
-    def scaled(v: ir.Expr, n: ir.Expr) -> ir.Expr:
+    def scaled(v: ir.Expr, shifted: ir.Expr, n: ir.Expr) -> ir.Expr:
         r = v - product(n, f32(_LN2_HIGH)) - product(n, f32(_LN2_LOW))
         series = let(r, lambda r: _polynomial(r, [1 / math.factorial(k) for k in range(8)]))
         # In two steps, because 2**n itself can be out of range when the result is not.
-        return let(
-            n.astype("int32"),
-            lambda k: product(product(series, _power_of_two(k >> 1)), _power_of_two(k - (k >> 1))),
-        )
+        both = tirx.reinterpret("uint32", shifted)
+        half = both >> tirx.const(1, "uint32")
+        return product(product(series, _float_with_exponent(half)), _float_with_exponent(both - half))
 
     def bounded(v: ir.Expr) -> ir.Expr:
-        return let(nearest_small(product(v, f32(1 / math.log(2)))), lambda n: scaled(v, n))
+        return let(
+            product(v, f32(1 / math.log(2))) + f32(_SHIFT),
+            lambda shifted: let(shifted + f32(-_SHIFT), partial(scaled, v, shifted)),
+        )
 
-    return let(
-        x,
-        lambda v: tirx.Select(is_nan(v), v, let(smaller(f32(89), larger(f32(-104), v)), bounded)),
-    )
+    return let(clamp(x, f32(-104), f32(89)), bounded)
 
 
 def log(x: ir.Expr) -> ir.Expr:

@@ -1,6 +1,7 @@
 """The template for softmax, layer norm and the like.
 
-A block of threads takes one row through all the steps, in shared memory.
+A block of threads takes one row through all the steps, in shared memory. A short row needs
+only one thread, and its registers.
 """
 
 import math
@@ -8,6 +9,8 @@ import math
 import numpy as np
 from tvm import s_tir
 
+from qcompile.graph import shape_of
+from qcompile.ops.reduction import LONG_ROW
 from qcompile.schedules import rows
 from qcompile.schedules.cuda import generic
 from qcompile.schedules.cuda.threads import SHARED_BYTES
@@ -19,10 +22,24 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if not group.op or not rows.reduces_rows(group.steps[group.anchor]):
         return Declined()
     kernel = group.kernel(program, "rows")
-    return Lowered(kernel.call(rows.declare(group, kernel), _schedule), "rows")
+    short = shape_of(group.operands[0])[-1] < LONG_ROW and len(group.results) == 1
+    schedule = _thread_per_row if short else _block_per_row
+    return Lowered(kernel.call(rows.declare(group, kernel), schedule), "rows")
 
 
-def _schedule(sch: s_tir.Schedule) -> None:
+def _thread_per_row(sch: s_tir.Schedule) -> None:
+    *stages, last = sch.get_child_blocks(sch.get_sblock("root"))
+    row = sch.get_loops(last)[0]
+    for stage in reversed(stages):
+        sch.set_scope(stage, 0, "local")
+        sch.compute_at(stage, row, preserve_unit_loops=True)
+    sch.parallel(row)
+    for stage in *stages, last:
+        if sch.get(stage).init is not None:
+            sch.decompose_reduction(stage, sch.get_loops(stage)[-1])
+
+
+def _block_per_row(sch: s_tir.Schedule) -> None:
     root = sch.get_sblock("root")
     *stages, last = sch.get_child_blocks(root)
     buffers = sch.get(root).alloc_buffers

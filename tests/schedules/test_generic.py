@@ -114,6 +114,48 @@ def test_movement_and_reductions(target, tmp_path):
     check(movement_and_reductions(), runnable(target), tmp_path)
 
 
+def short_rows():
+    def permuted(array, axes=(1, 0), then=lambda x: x):
+        return of_arrays(lambda x: then(op.permute_dims(x, axes)), array)
+
+    def ties(*shape, dtype="uint8"):
+        return RNG.choice([0, 127, 128, 255], shape).astype(dtype)
+
+    def rescaled(x, offset):
+        shifted = op.sqrt(op.abs(op.subtract(real(x, 0.3, np.uint8(9)), offset)))
+        return ops.quantize(shifted, constant(0.1, "float32"), constant(3, "int8"))
+
+    table, picks = constant(bytes_(256)), constant([4, 0, 0], "int32")
+    return [
+        permuted(bytes_(2, 45, 3), [0, 2, 1], lambda x: real(x, 0.5, np.uint8(3))),
+        permuted(bytes_(35, 11)),
+        permuted(floats(9, 30)),
+        permuted(bytes_(5, 43)),
+        permuted(bytes_(19, 40).astype("int16")),
+        of_arrays(rescaled, bytes_(7, 11, 3), floats(3)),
+        of_arrays(rescaled, bytes_(37, 17), floats(37, 1)),
+        of_arrays(lambda x: op.take(x, picks, axis=1), bytes_(50, 5)),
+        of_arrays(lambda x: op.sum(x, -1), floats(70, 6)),
+        of_arrays(lambda x: op.max(x, [0, 2]), bytes_(3, 70, 5)),
+        of_arrays(lambda x: op.argmax(x, -1), ties(23, 21, dtype="int8")),
+        of_arrays(lambda x: op.argmin(x, -1), ties(70, 2)),
+        of_arrays(lambda x: op.argmin(x, -1), ties(9, 256, dtype="int8")),
+        of_arrays(lambda x: op.argmax(x, 0, keepdims=True), ties(300, 17)),
+        of_arrays(lambda x: op.argmax(x, -1), ties(5, 45, dtype="float32")),
+        of_arrays(lambda *x: op.concat(x, 1), *(bytes_(2, n, 5, 2) for n in (13, 1, 30))),
+        of_arrays(lambda x: op.nn.pad(x, [1, 2, 3, 1, 0, 0], pad_value=9), bytes_(3, 30, 5)),
+        of_arrays(lambda x: op.take(x, picks, axis=0), floats(5, 9, 7)),
+        of_arrays(lambda x: op.sum(x, 0), floats(4, 9, 7)),
+        of_arrays(lambda x: ops.lookup(x, table), RNG.permutation(316).astype("uint8")),
+        of_arrays(lambda x: ops.lookup(x, table), bytes_(30).astype("int8")),
+    ]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_short_rows(target, tmp_path):
+    check(short_rows(), runnable(target), tmp_path)
+
+
 @pytest.mark.parametrize("function", [op.abs, op.permute_dims, op.max])
 def test_a_tensor_too_large_to_index_is_refused(function):
     builder = GraphBuilder()
@@ -123,16 +165,18 @@ def test_a_tensor_too_large_to_index_is_refused(function):
 
 
 def test_scalar_paths_are_named(tmp_path):
-    table = constant(floats(256))
+    table, picks = constant(floats(256)), constant([3, 0, 0, 2], "int32")
     problems = [
-        of_arrays(lambda x: op.argmax(x, -1), bytes_(90, 21)),
+        of_arrays(lambda x: op.strided_slice(x, [0], [0], [3000], [2]), bytes_(3000)),
         of_arrays(lambda x: ops.lookup(x, table), bytes_(2000)),
-        of_arrays(lambda x: op.take(x, constant([3, 0, 0, 2], "int32"), axis=1), bytes_(300, 4)),
-        of_arrays(lambda x: op.take(x, constant([3, 0, 0, 2], "int32"), axis=0), bytes_(4, 300)),
+        of_arrays(lambda x: op.take(x, picks, axis=1), bytes_(300, 40)),
+        of_arrays(lambda x: op.take(x, picks, axis=1), bytes_(300, 4)),
+        of_arrays(lambda x: op.take(x, picks, axis=0), bytes_(4, 300)),
+        of_arrays(lambda x: op.argmax(x, -1), bytes_(90, 21)),
     ]
     reasons = [layer.scalar for layer in check(problems, runnable("host"), tmp_path)]
-    assert ["reduces" in reasons[0], "wider" in reasons[1], "gathers" in reasons[2]] == [True] * 3
-    assert not reasons[3]
+    assert ["step" in reasons[0], "wider" in reasons[1], "gathers" in reasons[2]] == [True] * 3
+    assert not any(reasons[3:])
 
 
 def reductions_along_rows():
@@ -154,6 +198,10 @@ def reductions_along_rows():
         of_arrays(normalized, floats(1001), floats(1001)),
         of_arrays(lambda x: op.sum(real(x, 0.3, np.uint8(9)), -1, keepdims=True), bytes_(5, 99)),
         with_spread(floats(33, 50)),
+        of_arrays(normalized, floats(3, 67, 3), floats(3)),
+        of_arrays(normalized, floats(2, 9, 7), floats(9, 1)),
+        of_arrays(normalized, floats(1, 10), floats(10)),
+        with_spread(floats(41, 2)),
         of_arrays(lambda x: op.max(op.multiply(constant(2, "float32"), x), 1, True), floats(3, 40)),
     ]
     module, inputs = side_by_side(problems)
@@ -163,7 +211,7 @@ def reductions_along_rows():
 @pytest.mark.parametrize("target", TARGETS)
 def test_reductions_along_rows_are_one_kernel(target, tmp_path):
     layers = check([reductions_along_rows()], runnable(target), tmp_path)
-    assert [layer.method for layer in layers] == ["rows"] * 6
+    assert [layer.method for layer in layers] == ["rows"] * 10
 
 
 def test_armv7s_lane_by_lane_floats_are_named():
