@@ -20,7 +20,7 @@ from tvm.s_tir.schedule import LoopRV
 from qcompile.schedules.accesses import Access, accesses_of, tested_in, variables_in
 from qcompile.schedules.strips import as_vector, substitute
 from qcompile.schedules.transposes import shuffle_lanes, turn
-from qcompile.schedules.vectors import joined, lane_count, pieces
+from qcompile.schedules.vectors import joined
 
 _MARK = "qcompile.planes"
 WIDEST_ROW = 32
@@ -84,7 +84,9 @@ def _in_strips(loop: tirx.For) -> tirx.Stmt:
             column = column * extent + index
         return tiles[key].planes, [column * lanes + lane]
 
-    sums = {store.buffer for store in _stores(loop.body) if store.buffer in variables_in(store.value)}
+    sums = {
+        store.buffer for store in _stores(loop.body) if store.buffer in variables_in(store.value)
+    }
 
     def is_tiled(access: Access) -> bool:
         return access.buffer in sums or access.stride(row) > 1
@@ -142,8 +144,7 @@ class _Tile:
             return
         side = self._side
         for left in self._lefts:
-            runs = (self._row(row, left) for row in range(self.lanes))
-            rows = [pieces(tirx.BufferLoad(self.buffer, run), side)[0] for run in runs]
+            rows = [self._load(row * self.width + left) for row in range(self.lanes)]
             squares = [joined(rows[row::side], self.lanes) for row in range(side)]
             columns = self._turned(squares, steps)
             for column, plane in zip(range(left, self.width), columns):
@@ -153,16 +154,25 @@ class _Tile:
         planes = [tirx.BufferLoad(self.planes, self._plane(n)) for n in range(self.width)]
         if self.width <= _FEW_PLANES:
             order = [n % self.width * self.lanes + n // self.width for n in range(self._size)]
-            steps.append(tirx.BufferStore(self.buffer, tirx.Shuffle(planes, order), self._run(0, self._size)))
+            steps.append(
+                tirx.BufferStore(self.buffer, tirx.Shuffle(planes, order), self._run(0, self._size))
+            )
             return
         side = self._side
         for left in self._lefts:
             squares = self._turned((planes * side)[left : left + side], steps)
-            # Where a row is narrower than a square, the next row overwrites what is too much.
             for row in range(self.lanes):
-                run, offset = self._row(row, left), row - row % side
-                kept = list(range(offset, offset + lane_count(run[-1])))
-                steps.append(tirx.BufferStore(self.buffer, tirx.Shuffle([squares[row % side]], kept), run))
+                offset, spans = row * self.width + left, [(0, side)]
+                # What a square has beyond a narrow row, the next rows overwrite, if there are any.
+                if offset + side > self._size:
+                    half = 2 ** int(math.log2(self.width))
+                    spans = [(0, half), (self.width - half, half)]
+                for skip, length in spans:
+                    lanes = [row - row % side + skip + n for n in range(length)]
+                    part = tirx.Shuffle([squares[row % side]], lanes)
+                    steps.append(
+                        tirx.BufferStore(self.buffer, part, self._run(offset + skip, length))
+                    )
 
     @property
     def _size(self) -> int:
@@ -185,9 +195,12 @@ class _Tile:
         """The index of adjacent elements, which run on from one row into the next."""
         return [*self.first[:-1], tirx.Ramp(self.first[-1] + offset, 1, length)]
 
-    def _row(self, row: int, left: int) -> list[ir.Expr]:
-        offset = row * self.width + left
-        return self._run(offset, min(self._side, self._size - offset))
+    def _load(self, offset: int) -> ir.Expr:
+        """One row of a square. A load that would pass the strip's end starts earlier."""
+        side = self._side
+        early = max(0, offset + side - self._size)
+        loaded = tirx.BufferLoad(self.buffer, self._run(offset - early, side))
+        return tirx.Shuffle([loaded], [(early + n) % side for n in range(side)])
 
     def _turned(self, squares: list[ir.Expr], steps: list[tirx.Stmt]) -> list[ir.Expr]:
         turned = turn(squares, self._side, steps)

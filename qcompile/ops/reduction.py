@@ -113,7 +113,9 @@ def _position(largest: bool, x: te.Tensor, axis: int, keepdims: bool) -> te.Tens
             shape, lambda *i: x(*i).astype(wide) << shift | ranked(i[axis].astype(wide)), "keys"
         )
         best = extreme(keys, [axis], keepdims)
-        return compute(extents(best), lambda *i: ranked(best(*i) & mask).astype("int64"), "position")
+        return compute(
+            extents(best), lambda *i: ranked(best(*i) & mask).astype("int64"), "position"
+        )
     best = extreme(x, [axis], True)
 
     def candidate(*i: ir.Expr) -> ir.Expr:

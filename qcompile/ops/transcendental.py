@@ -47,7 +47,9 @@ def exp(x: ir.Expr) -> ir.Expr:
         # In two steps, because 2**n itself can be out of range when the result is not.
         both = tirx.reinterpret("uint32", shifted)
         half = both >> tirx.const(1, "uint32")
-        return product(product(series, _float_with_exponent(half)), _float_with_exponent(both - half))
+        return product(
+            product(series, _float_with_exponent(half)), _float_with_exponent(both - half)
+        )
 
     def bounded(v: ir.Expr) -> ir.Expr:
         return let(

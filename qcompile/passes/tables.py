@@ -27,7 +27,7 @@ _TRANSCENDENTAL = tuple(
     f"relax.{name}" for name in ("exp", "log", "sigmoid", "tanh", "erf", "power")
 )
 
-_DIVIDING = ops.QUANTIZE, "relax.divide"
+_DIVIDING = {ops.QUANTIZE, "relax.divide"}
 
 # Up to this many simple ops are quicker in vectors than a lookup that goes element by element.
 _CHEAP_OPS = 8
@@ -94,8 +94,12 @@ def _costly_ends(function: relax.Function, roots: dict[relax.Var, relax.Expr]) -
 def _divides_for_bytes(
     calls: dict[relax.Var, relax.Call], end: relax.Var, steps: set[relax.Var]
 ) -> bool:
-    """A table of bytes fits into registers, and is then quicker than one division."""
-    divides = any(op_name(calls[step]) in _DIVIDING for step in steps)
+    """A table of bytes fits into registers, and is then quicker than one division.
+
+    A mere change of scale is not worth one, since `short_roundings.py` takes its division away.
+    """
+    names = [op_name(calls[step]) for step in steps]
+    divides = sorted(names) != [ops.DEQUANTIZE, ops.QUANTIZE] and not _DIVIDING.isdisjoint(names)
     return divides and dtype_of(end) in BYTES and size_of(end) >= _ENTRIES
 
 

@@ -81,11 +81,11 @@ def test_movement_and_reductions(check):
         of_arrays(lambda x: op.argmin(x, 0), floats(40, 7)),
         of_arrays(lambda x: op.broadcast_to(x, (3, 5, 9)), bytes_(5, 1)),
     ]
-    check(test_generic.movement_and_reductions() + more)
+    check(test_generic.movement_and_reductions() + test_generic.short_rows()[10:15] + more)
 
 
 def test_rows_and_ranges(check):
     long_row = of_arrays(lambda x: op.divide(x, op.sum(op.abs(x), -1, True)), floats(2, 13001))
     ranges = [of_arrays(op.min, floats(3, 4099)), of_arrays(op.max, bytes_(270_001))]
     methods = check([test_generic.reductions_along_rows(), long_row, *ranges])
-    assert methods == ["rows"] * 7 + ["tree"] * 2
+    assert methods == ["rows"] * 11 + ["tree"] * 2

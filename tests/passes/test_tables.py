@@ -16,7 +16,6 @@ def leaky_relu(net, x):
 
 
 CHAINS = {
-    "rescale": lambda _, x: x,
     "leaky": leaky_relu,
     "tanh": lambda net, x: net.op("tanh", x),
     "silu": lambda net, x: net.op("multiply", x, net.op("sigmoid", x)),
@@ -49,14 +48,24 @@ def test_a_table_holds_bytes_if_it_can_and_floats_if_it_must():
     "build",
     [
         lambda net: net.real(9),
-        lambda net: net.q(net.real(9), 0.3),
+        lambda net: net.q(net.real(300), 0.3),
+        lambda net: net.q(leaky_relu(net, net.real(9))),
         lambda net: leaky_relu(net, net.real(300)),
         lambda net: net.op("exp", net.op("add", net.real(9), net.real(9))),
         lambda net: net.op("exp", net.real(2, scale=[0.01, 0.02])),
         lambda net: net.op("exp", net.op("add", net.real(9), net.floats())),
         lambda net: net.op("exp", net.real(9, scale=1e-4, dtype="int16")),
     ],
-    ids=["dequantize", "few", "cheap_floats", "two_inputs", "per_channel", "run_time", "16_bits"],
+    ids=[
+        "dequantize",
+        "rescale",
+        "few",
+        "floats",
+        "two_inputs",
+        "per_channel",
+        "run_time",
+        "16_bits",
+    ],
 )
 def test_no_table_for(build):
     net = Net()
