@@ -24,6 +24,7 @@ __all__ = [
     "load",
     "quantize",
     "run",
+    "tune",
     "verify",
 ]
 
@@ -36,6 +37,7 @@ _HOMES = {
     "list_targets": "qcompile.tools.targets",
     "quantize": "qcompile.tools.quantize",
     "run": "qcompile.tools.run",
+    "tune": "qcompile.tuning",
     "verify": "qcompile.tools.verify",
 }
 
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from qcompile.tools.run import run
     from qcompile.tools.targets import list_targets
     from qcompile.tools.verify import verify
+    from qcompile.tuning import tune
 else:
 
     def __getattr__(name: str) -> Any:

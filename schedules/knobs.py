@@ -57,7 +57,7 @@ class Space(Generic[K]):
         unlisted = [k for k, value in vars(knobs).items() if value not in self.free.get(k, ())]
         return any(
             all(getattr(option, k) == getattr(knobs, k) for k in unlisted) for option in self.ranked
-        ) and (knobs in self.ranked or self.allows(knobs))
+        ) and (self.allows(knobs) or knobs in self.ranked)
 
     def member(self, named: Mapping[str, Value]) -> K:
         """Knobs that it lacks keep their defaults, and those that no longer exist are dropped."""

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qcompile.cli import bench, compile, inspect, quantize, run, targets, verify
+from qcompile.cli import bench, compile, inspect, quantize, run, targets, tune, verify
 from qcompile.cli.common import CommandError
 from qcompile.devices import DeviceError
 from qcompile.errors import CompileError, InputError, VerifyError, one_line
@@ -19,6 +19,7 @@ COMMANDS = {
     "run": run,
     "verify": verify,
     "bench": bench,
+    "tune": tune,
     "targets": targets,
 }
 

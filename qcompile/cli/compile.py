@@ -3,6 +3,7 @@
 import argparse
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import qcompile
 from qcompile.cli.common import add_cut, add_json, add_threads, shapes_of, show
@@ -11,9 +12,7 @@ EXAMPLE = "qcompile compile model.onnx -o model.so --shape input=1,3,224,224"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", type=Path, metavar="MODEL", help="an ONNX, TFLite or frozen GraphDef file"
-    )
+    add_model_and_target(parser)
     parser.add_argument(
         "-o",
         "--output",
@@ -21,12 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="LIB.so",
         help="the library to write; LIB.h goes beside it",
-    )
-    parser.add_argument(
-        "--target",
-        default="host",
-        metavar="T",
-        help="one of `qcompile targets`, or a profile's file (default: host)",
     )
     add_threads(parser, "the thread count to optimize for; the library runs at any")
     parser.add_argument(
@@ -45,7 +38,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the graph after each pass, and each kernel's schedule and assembly",
     )
     add_json(parser)
+    add_model_options(parser)
 
+
+def add_model_and_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", type=Path, metavar="MODEL", help="an ONNX, TFLite or frozen GraphDef file"
+    )
+    parser.add_argument(
+        "--target",
+        default="host",
+        metavar="T",
+        help="one of `qcompile targets`, or a profile's file (default: host)",
+    )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model options")
     add_cut(model)
     model.add_argument(
@@ -85,15 +93,21 @@ def execute(options: argparse.Namespace) -> None:
         name=options.name,
         strict=options.strict,
         dump=options.dump,
-        shapes=shapes_of(options),
-        inputs=options.inputs,
-        outputs=options.outputs,
-        rounding=options.rounding,
-        fake_quant=options.fake_quant,
-        dequantize=options.dequantize,
-        input_stats=dict(options.input_stats),
+        **model_options_of(options),
     )
     show(report, options)
+
+
+def model_options_of(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "shapes": shapes_of(options),
+        "inputs": options.inputs,
+        "outputs": options.outputs,
+        "rounding": options.rounding,
+        "fake_quant": options.fake_quant,
+        "dequantize": options.dequantize,
+        "input_stats": dict(options.input_stats),
+    }
 
 
 def _named_stats(text: str) -> tuple[str, tuple[float, float]]:

@@ -11,7 +11,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 VARIABLE = "QCOMPILE_CACHE"
@@ -22,6 +22,7 @@ _CHECKSUM_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")  # an entry, or a draft of one
 
 _bytes_until_trim = 0
+_stand_ins: list[Path] = []
 
 
 def key_of(*parts: str | bytes) -> str:
@@ -63,6 +64,16 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     return data
 
 
+@contextmanager
+def kept_in(folder: Path) -> Iterator[None]:
+    """For code that is soon discarded, and should not push the user's out of the cache."""
+    _stand_ins.append(folder)
+    try:
+        yield
+    finally:
+        _stand_ins.remove(folder)
+
+
 def _imported_by(source: bytes) -> Iterator[str]:
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -72,6 +83,8 @@ def _imported_by(source: bytes) -> Iterator[str]:
 
 
 def _folder() -> Path | None:
+    if _stand_ins:
+        return _stand_ins[-1]
     if setting := os.environ.get(VARIABLE):
         return None if setting == "off" else Path(setting)
     with suppress(RuntimeError):  # there is no home

@@ -7,6 +7,7 @@ with open_device("qemu:cortex-a53") as device:
 from qcompile.devices.device import Device, DeviceError, LoadedModel, Peak
 from qcompile.devices.local import Local
 from qcompile.devices.qemu import Qemu
+from qcompile.devices.rpc import Rpc
 from qcompile.devices.samples import random_inputs
 from qcompile.devices.ssh import Ssh
 
@@ -24,4 +25,9 @@ def open_device(name: str, timeout: float | None = None) -> Device:
         return Qemu(name, timeout)
     if name.startswith("ssh://"):
         return Ssh(name, timeout)
-    raise DeviceError(f"unknown device {name!r}; expected local, qemu:CPU or ssh://USER@HOST:PORT")
+    if name.startswith("rpc://"):
+        return Rpc(name, timeout)
+    raise DeviceError(
+        f"unknown device {name!r}; expected local, qemu:CPU, ssh://USER@HOST:PORT or "
+        "rpc://TRACKER:PORT/KEY"
+    )

@@ -1,10 +1,11 @@
-"""A child process that is talked to through its standard input and output."""
+"""The standard input and output of a process, here or elsewhere."""
 
 import os
 import selectors
 import signal
 import subprocess
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -22,8 +23,36 @@ class EndedError(Exception):
         self.status = status
 
 
-class Channel:
+class Channel(ABC):
     """No operation waits longer than `timeout` seconds for progress: it raises `TimeoutError`."""
+
+    timeout: float | None
+
+    @abstractmethod
+    def send(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def read(self, most: int, seconds: float | None) -> bytes:
+        """At least one byte, within `seconds`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends the process."""
+
+    def receive(self, count: int, extra_seconds: float = 0) -> bytearray:
+        data, seconds = bytearray(), self.timeout and self.timeout + extra_seconds
+        while len(data) < count:
+            data += self.read(count - len(data), seconds)
+        return data
+
+    def skip_past(self, marker: bytes) -> None:
+        seen = self.receive(len(marker))
+        while seen != marker:
+            seen = seen[1:] + self.receive(1)
+
+
+class Pipes(Channel):
+    """To a child process."""
 
     def __init__(self, command: Sequence[str], timeout: float | None) -> None:
         self.timeout = timeout
@@ -42,35 +71,27 @@ class Channel:
     def send(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            self._await(self._input.fileno(), selectors.EVENT_WRITE)
+            self._await(self._input.fileno(), selectors.EVENT_WRITE, self.timeout)
             try:
                 rest = rest[os.write(self._input.fileno(), rest) :]
             except BrokenPipeError:
                 raise self._ended() from None
 
-    def receive(self, count: int, extra_seconds: float = 0) -> bytearray:
-        data = bytearray()
-        while len(data) < count:
-            self._await(self._output.fileno(), selectors.EVENT_READ, extra_seconds)
-            if not (part := os.read(self._output.fileno(), min(count - len(data), 2**16))):
-                raise self._ended()
-            data += part
-        return data
-
-    def skip_past(self, marker: bytes) -> None:
-        seen = self.receive(len(marker))
-        while seen != marker:
-            seen = seen[1:] + self.receive(1)
+    def read(self, most: int, seconds: float | None) -> bytes:
+        self._await(self._output.fileno(), selectors.EVENT_READ, seconds)
+        if not (part := os.read(self._output.fileno(), min(most, 2**16))):
+            raise self._ended()
+        return part
 
     def close(self) -> None:
         self._stop()
         self._output.close()
         self._errors.close()
 
-    def _await(self, descriptor: int, event: int, extra_seconds: float = 0) -> None:
+    def _await(self, descriptor: int, event: int, seconds: float | None) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(descriptor, event)
-            if not selector.select(None if self.timeout is None else self.timeout + extra_seconds):
+            if not selector.select(seconds):
                 raise TimeoutError
 
     def _stop(self) -> int:

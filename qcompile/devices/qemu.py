@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from qcompile.devices.channel import Channel, EndedError
+from qcompile.devices.channel import EndedError
+from qcompile.devices.child import Child
 from qcompile.devices.device import DeviceError
-from qcompile.devices.runner import RunnerDevice, runner_program
 
 
 class _System(NamedTuple):
@@ -31,34 +30,23 @@ _SYSTEMS = {
 }
 
 
-class Qemu(RunnerDevice):
+class Qemu(Child):
     emulated = True
 
     def __init__(self, name: str, timeout: float | None) -> None:
         super().__init__(name, timeout)
         self._cpu = name.removeprefix("qemu:")
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
         if self._cpu in ("", "help", "?"):
             raise DeviceError(f"{name!r} names no CPU; write, for example, qemu:cortex-a53")
 
-    def start(self, triple: str) -> Channel:
-        command = emulator_command(triple, self._cpu)
-        self._folder = tempfile.TemporaryDirectory(prefix="qcompile-")
-        runner = Path(self._folder.name, "runner")
-        runner.write_bytes(runner_program(triple))
-        runner.chmod(0o700)
-        return Channel([*command, str(runner)], self.timeout)
+    def launcher(self, triple: str) -> list[str]:
+        return emulator_command(triple, self._cpu)
 
     def explain(self, ended: EndedError, triple: str) -> str:
         return (
             f"cannot run a library for {triple.partition('-')[0]} as {self._cpu!r} ({ended}); "
             f"`{_SYSTEMS[triple].emulator} -cpu help` lists the CPUs"
         )
-
-    def close(self) -> None:
-        super().close()
-        if self._folder:
-            self._folder.cleanup()
 
 
 def emulator_command(triple: str, cpu: str) -> list[str]:

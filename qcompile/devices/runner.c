@@ -109,6 +109,8 @@ static void call(void) {
   for (size_t i = 0; i < count; i++) buffers[i] = new_buffer(sizes[i] = receive_number());
   for (size_t i = 0; i < inputs; i++) receive(buffers[i], sizes[i]);
   for (size_t i = inputs; i < count; i++) output_bytes += sizes[i];
+  /* Or a kernel that leaves out a result would pass with what the call before wrote there. */
+  for (size_t i = inputs; i < count; i++) memset(buffers[i], 0xa5, sizes[i]);
 
   qcompile_error error;
   qcompile_status status = QCOMPILE_OK;

@@ -73,6 +73,7 @@ class RunnerDevice(Device):
     ) -> tuple[int, bytearray]:
         """The status and the answer of a request that is meant to take `seconds`."""
         assert self._channel
+        self._channel.timeout = self.timeout
         with self._closed_on_failure():
             for part in struct.pack(f"<{len(numbers)}Q", *numbers), *data:
                 self._channel.send(part)
@@ -101,7 +102,7 @@ class RunnerDevice(Device):
         except BaseException as error:
             self.close()  # a request that was cut short leaves the two sides out of step
             if isinstance(error, TimeoutError):
-                raise DeviceError(f"{self.name}: no answer in {self.timeout:g} s") from None
+                raise DeviceError(f"{self.name}: no answer in {self.timeout:.3g} s") from None
             if isinstance(error, EndedError):
                 raise DeviceError(f"{self.name}: the run ended early: {error}") from None
             raise

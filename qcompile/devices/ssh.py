@@ -4,7 +4,7 @@ import re
 import shlex
 import shutil
 
-from qcompile.devices.channel import Channel, EndedError
+from qcompile.devices.channel import Channel, EndedError, Pipes
 from qcompile.devices.device import DeviceError
 from qcompile.devices.runner import RunnerDevice, runner_program
 
@@ -52,7 +52,7 @@ class Ssh(RunnerDevice):
         # These would spoil the stream or the command, if the configuration had them for logins.
         plain = ["-T", "-o", "RemoteCommand=none"]
         command = shlex.join(["sh", "-c", script])
-        return Channel(["ssh", *plain, *self._destination, command], self.timeout)
+        return Pipes(["ssh", *plain, *self._destination, command], self.timeout)
 
     def deliver(self, channel: Channel, triple: str) -> None:
         channel.send(runner_program(triple))

@@ -100,7 +100,7 @@ def test_times_are_called_meaningless(library_for, succeeds):
 
 def test_wrong_devices(library_for, fails):
     words = "bench", library_for("aarch64"), "--device"
-    assert "expected local, qemu:CPU or ssh://" in fails(*words, "board")
+    assert "expected local, qemu:CPU, ssh://" in fails(*words, "board")
     assert "names no CPU" in fails(*words, "qemu:")
     line = fails(*words, emulated(find_target("aarch64"), "Haswell"))
     assert "for aarch64 as 'Haswell'" in line

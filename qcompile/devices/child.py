@@ -1,0 +1,35 @@
+"""This machine as a device, in a process of its own, which may crash or hang."""
+
+import tempfile
+from pathlib import Path
+
+from qcompile.devices.channel import Channel, Pipes
+from qcompile.devices.device import DeviceError
+from qcompile.devices.runner import RunnerDevice, runner_program
+from qcompile.runtime import host_architecture
+
+
+class Child(RunnerDevice):
+    _folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def launcher(self, triple: str) -> list[str]:
+        """The words to put before the runner's name."""
+        if (needed := triple.partition("-")[0]) != host_architecture():
+            raise DeviceError(
+                f"this machine is {host_architecture()} and the target needs {needed}; "
+                "name a board with --device"
+            )
+        return []
+
+    def start(self, triple: str) -> Channel:
+        command = self.launcher(triple)
+        self._folder = tempfile.TemporaryDirectory(prefix="qcompile-")
+        runner = Path(self._folder.name, "runner")
+        runner.write_bytes(runner_program(triple))
+        runner.chmod(0o700)
+        return Pipes([*command, str(runner)], self.timeout)
+
+    def close(self) -> None:
+        super().close()
+        if self._folder:
+            self._folder.cleanup()

@@ -1,0 +1,79 @@
+"""What `tune` tells its user."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from qcompile.schedules.knobs import Choice
+
+_LISTED = 20
+_NAME_LENGTH = 30
+
+
+@dataclass(frozen=True)
+class TunedLayer:
+    """All layers of one workload."""
+
+    tensor: str  # the first one's result
+    workload: str
+    count: int
+    trials: int  # in this run and in earlier ones
+    default_ms: float | None  # of all of them in the model; None if that was not timed
+    speedup: float  # as measured alone
+    default: Choice
+    winner: Choice | None
+
+    @property
+    def changes(self) -> str:
+        if not self.winner or self.winner.template != self.default.template:
+            return str(self.winner or "")
+        defaults, knobs = self.default.knobs, self.winner.knobs.items()
+        return ", ".join(f"{k} {defaults[k]} -> {v}" for k, v in knobs if defaults.get(k, v) != v)
+
+
+@dataclass(frozen=True)
+class TuningReport:
+    records: str
+    target: str  # the level that the device runs
+    device: str
+    threads: int
+    trials: int  # in this run
+    failures: int
+    seconds: float
+    default_ms: float | None  # of the whole model; None if the budget had no room to build it
+    tuned_ms: float | None
+    layers: tuple[TunedLayer, ...]  # the slowest first
+
+    @property
+    def speedup(self) -> float | None:
+        return self.default_ms / self.tuned_ms if self.default_ms and self.tuned_ms else None
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"speedup": self.speedup}
+
+    def __str__(self) -> str:
+        failed = f", of which {self.failures} failed" if self.failures else ""
+        lines = [
+            f"{self.records}: {self.trials} trials in {self.seconds:.0f} s{failed}, for "
+            f"{self.target} with --threads {self.threads}, on {self.device}",
+            *(self._table() if self.layers else ["  no layer of this model has knobs to tune"]),
+        ]
+        if self.speedup:
+            times = f"{self.default_ms:.4g} ms by default, {self.tuned_ms:.4g} ms tuned"
+            lines.append(f"whole model: {times}, {self.speedup:.2f}x")
+        elif self.layers:
+            lines.append("whole model: not timed, because the budget had no room to build it")
+        return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        rows = [f"  {'layer':{_NAME_LENGTH}}  count  default ms  trials  speed-up  knobs"]
+        for layer in self.layers[:_LISTED]:
+            name = repr(layer.tensor)[1:-1]
+            name = name if len(name) <= _NAME_LENGTH else "..." + name[3 - _NAME_LENGTH :]
+            ms = "" if layer.default_ms is None else f"{layer.default_ms:.3f}"
+            gain = f"{layer.speedup:.2f}x" if layer.winner else ""
+            cells = f"{layer.count:5}  {ms:>10}  {layer.trials:6}  {gain:>8}  {layer.changes}"
+            rows.append(f"  {name:{_NAME_LENGTH}}  {cells}".rstrip())
+        if rest := self.layers[_LISTED:]:
+            won = sum(layer.winner is not None for layer in rest)
+            rows.append(f"  and {len(rest)} quicker ones, of which {won} gained; --json has all")
+        return rows

@@ -1,0 +1,142 @@
+"""`tune`: the stages of a run, in order."""
+
+import math
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from qcompile.codegen import check_profile
+from qcompile.compiler import fuse, model_options
+from qcompile.errors import CompileError
+from qcompile.frontends import read_model
+from qcompile.graph import signature_of
+from qcompile.passes.input_stats import input_stats_of
+from qcompile.passes.layer_facts import describe_group
+from qcompile.passes.pipeline import optimize
+from qcompile.records import Outcome, Record, read_records
+from qcompile.runtime import MOST_THREADS
+from qcompile.schedules.workload import workload_of
+from qcompile.targets import find_target
+from qcompile.tuning.clock import Clock
+from qcompile.tuning.fleet import Fleet
+from qcompile.tuning.report import TunedLayer, TuningReport
+from qcompile.tuning.search import Search
+from qcompile.tuning.tasks import Setting, Task, groups_of, tasks_of
+from qcompile.tuning.whole import Times, Whole
+
+# The whole model is timed if that is expected to overrun the budget by less than this.
+_OVERRUN_SECONDS = 3
+
+
+def tune(
+    model: str | os.PathLike[str],
+    records: str | os.PathLike[str],
+    *,
+    budget: float = 300,
+    target: str | os.PathLike[str] = "host",
+    device: str = "local",
+    threads: int | None = None,
+    input_stats: Mapping[str, tuple[float, float]] | None = None,
+    **options: Any,
+) -> TuningReport:
+    """Searches for faster schedules for `budget` seconds, and appends to the file `records`.
+
+    `threads` defaults to the device's cores. The other options are those of `compile` that say how
+    to read the model. Raises `CompileError` or `DeviceError`; the records until then are kept.
+    """
+    if not 0 < budget < math.inf:
+        raise CompileError(f"the budget must be a positive number of seconds, not {budget}")
+    if threads is not None and not 1 <= threads <= MOST_THREADS:
+        raise CompileError(f"threads must be from 1 to {MOST_THREADS}, not {threads}")
+    clock, profile, reading = Clock(budget), find_target(target), model_options(**options)
+    check_profile(profile)
+    with (
+        clock.running(),
+        tempfile.TemporaryDirectory(prefix="qcompile-") as folder,
+        Fleet(device, Path(folder), clock) as fleet,
+    ):
+        sources = read_model(model, reading)
+        input_stats_of(signature_of(sources[0]), input_stats or {})
+        level, count = fleet.greet(profile, threads)
+        known = _open_records(records)
+        fused = [fuse(optimize(graph, [], reading.dequantize)) for graph in sources]
+        setting = Setting(level, count, records)
+        tasks = tasks_of(fused, setting, known)
+        times = _search(fused, tasks, setting, fleet, clock, Path(folder)) if tasks else None
+
+    outcomes = [record.outcome for task in tasks for record in task.written]
+    layers = (_summary(task, bool(times)) for task in sorted(tasks, key=lambda t: -t.seconds))
+    return TuningReport(
+        records=str(records),
+        target=level.name,
+        device=device,
+        threads=count,
+        trials=_trials(tasks),
+        failures=outcomes.count(Outcome.FAILED),
+        seconds=clock.elapsed,
+        default_ms=1000 * times.default if times else None,
+        tuned_ms=1000 * times.tuned if times else None,
+        layers=tuple(layers),
+    )
+
+
+def _open_records(path: str | os.PathLike[str]) -> list[Record]:
+    """Makes the file, so that a run learns at its start if it cannot be written."""
+    known = read_records(path) if Path(path).exists() else []
+    try:
+        Path(path).open("ab").close()
+    except OSError as error:
+        raise CompileError(f"cannot write {path}: {error.strerror}") from None
+    return known
+
+
+def _search(
+    fused: Sequence[tvm.IRModule],
+    tasks: Sequence[Task],
+    setting: Setting,
+    fleet: Fleet,
+    clock: Clock,
+    folder: Path,
+) -> Times | None:
+    """A first batch gives records soon, and tells how long the whole model will take to build."""
+    groups = [group for module in fused for group, _ in groups_of(module)]
+    model_bytes = sum(describe_group(group.function).moved_bytes for group in groups)
+    search = Search(tasks, model_bytes // len(fused), fleet, clock, folder)
+    whole = None
+
+    def status() -> str:
+        total = max(whole.seconds if whole else 0, sum(task.seconds for task in tasks))
+        saved = sum(task.seconds * (1 - task.ratio) for task in tasks)
+        return f"{_trials(tasks)} trials, about {total / (total - saved):.2f}x"
+
+    clock.status = status
+    search.run(1)
+    building = search.candidate_seconds * len({workload_of(group) for group in groups})
+    if 2 * building < clock.left + _OVERRUN_SECONDS and clock.left > 0:
+        whole = Whole(fused, tasks, setting, fleet, clock, folder)
+        # A second check follows if the first withdraws a win.
+        clock.reserved = whole.check_seconds * (1.5 if 8 * whole.check_seconds < clock.left else 1)
+    search.run()
+    clock.reserved = 0
+    return whole.check() if whole else None
+
+
+def _trials(tasks: Sequence[Task]) -> int:
+    return sum(len({r.choice for r in task.written} - task.earlier) for task in tasks)
+
+
+def _summary(task: Task, timed: bool) -> TunedLayer:
+    return TunedLayer(
+        tensor=task.layers[0].tensor,
+        workload=task.workload,
+        count=len(task.layers),
+        trials=len(task.ratios),
+        default_ms=1000 * task.seconds if timed else None,
+        speedup=1 / task.ratio,
+        default=task.default,
+        winner=task.winner,
+    )

@@ -1,0 +1,144 @@
+"""Runs on this machine, a real SSH server and a real RPC tracker, all on loopback, with faults."""
+
+import socket
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from tvm import rpc
+from tvm.rpc.tracker import Tracker
+
+import qcompile
+from qcompile.devices import DeviceError, open_device
+from qcompile.tuning import fleet, heat, search
+from qcompile.tuning.contest import Contest
+from tests.tuning.conftest import lines_of
+
+pytestmark = pytest.mark.xdist_group("ssh")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextmanager
+def serving(kind, **options):
+    port = free_port()
+    started = kind("127.0.0.1", port, port + 99, silent=True, **options)
+    try:
+        yield started
+    finally:
+        started.terminate()
+
+
+@pytest.fixture(scope="module")
+def tracker():
+    """With one server, and a way to add another."""
+
+    @contextmanager
+    def server(count):
+        with serving(rpc.Server, key="board", tracker_addr=("127.0.0.1", own.port)) as started:
+            deadline = time.monotonic() + 30
+            while len(rpc.connect_tracker("127.0.0.1", own.port).summary()["server_info"]) < count:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+            yield started
+
+    with serving(Tracker) as own, server(1):
+        yield SimpleNamespace(address=f"rpc://127.0.0.1:{own.port}/board", server=server)
+
+
+def runners():
+    """Among the processes that this one started, which include the servers."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            program = Path(process.exe())
+            if program.name == "runner" or program.parent.name == "the board's $tmp":
+                found.append(process)
+    return found
+
+
+@pytest.mark.parametrize("kind", ["local", "board", "tracker"])
+def test_a_crash_a_hang_and_wrong_bytes_cost_a_trial_each(
+    kind, model, records, batches, request, monkeypatch
+):
+    address = kind if kind == "local" else request.getfixturevalue(kind).address
+    outputs = Contest.outputs
+
+    def faulty(self, entrant):
+        if entrant == 1:
+            for runner in runners():
+                runner.kill()
+        if entrant == 2:
+            self._model._device.timeout = 0.3
+            self.time_call(entrant, 0, 10**12)
+        first, *rest = outputs(self, entrant)
+        return [first[:-1] + bytes([first[-1] ^ (entrant == 3)]), *rest]
+
+    monkeypatch.setattr(Contest, "outputs", faulty)
+    monkeypatch.setattr(search, "BATCH", 4)
+    monkeypatch.setattr(heat, "HANG_SECONDS", 60)
+    batches(1)
+    report = qcompile.tune(model, records, device=address)
+    crash, hang, wrong = (line["note"] for line in lines_of(records, "failed"))
+    assert "ended early" in crash
+    assert "no answer" in hang
+    assert "differs" in wrong
+    assert (report.trials, len(lines_of(records, "measured"))) == (4, 1)
+    assert report.default_ms > 0
+    assert psutil.wait_procs(runners(), 10)[1] == []
+
+
+def test_losing_a_server_loses_no_trial(tracker, model, records, batches, monkeypatch, caplog):
+    attempt, lost = heat.Heat._try, []
+
+    def losing(self, contest, choice):
+        doomed = psutil.Process(second.proc._proc.pid) if not lost else None
+        if doomed and set(doomed.children(recursive=True)) & set(runners()):
+            lost.append(second.terminate())
+        attempt(self, contest, choice)
+
+    monkeypatch.setattr(heat.Heat, "_try", losing)
+    monkeypatch.setattr(fleet, "RECONNECT_SECONDS", 2)
+    batches(3)
+    with tracker.server(2) as second:
+        report = qcompile.tune(model, records, device=tracker.address)
+    assert lost
+    assert "going on with the other 1" in caplog.text
+    assert (report.trials, report.failures) == (9, 0)
+
+
+def test_losing_the_only_device_keeps_the_records(board, model, records, batches, monkeypatch):
+    attempt = heat.Heat._try
+
+    def losing(self, contest, choice):
+        if records.stat().st_size:
+            self._device._destination[1] = "no-such-user"
+            self._device.close()
+        attempt(self, contest, choice)
+
+    monkeypatch.setattr(heat.Heat, "_try", losing)
+    monkeypatch.setattr(fleet, "LAST_ATTEMPTS", 1)
+    with pytest.raises(DeviceError, match=r"cannot connect: .* the next run resumes"):
+        qcompile.tune(model, records, device=board.address)
+    assert len(lines_of(records, "measured", "failed")) == 1
+
+
+def test_a_tracker_that_cannot_serve(tracker, model, records, fails):
+    command = "tune", model, "--records", records, "--device"
+    assert "no server has that key; the tracker has 'board'" in fails(
+        *command, tracker.address + "s"
+    )
+    assert "not of the form" in fails(*command, tracker.address.removesuffix("/board"))
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        address = f"rpc://127.0.0.1:{ours.getsockname()[1]}/board"
+        assert "cannot reach the tracker: Connection refused" in fails(*command, address)
+        ours.listen()
+        with pytest.raises(DeviceError, match="cannot reach the tracker: no answer"):
+            open_device(address, timeout=0.2).servers()

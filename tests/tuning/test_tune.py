@@ -1,0 +1,158 @@
+"""Whole runs on this machine. Where a test needs a winner, it dictates the times."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+
+import qcompile
+from qcompile.runtime import host_architecture
+from qcompile.targets import find_target
+from qcompile.tuning import clock, heat, search, whole
+from tests.onnx_models import ModelBuilder
+from tests.tuning.conftest import lines_of
+
+
+def dictate_layer_times(monkeypatch, trial, duel):
+    """Every candidate takes these shares of the default's time."""
+
+    def turns(self, _, choices, rounds):
+        share = duel if rounds == heat.DUEL_ROUNDS else trial
+        return np.tile([1e-5] + [share * 1e-5] * len(choices), (rounds, 1))
+
+    monkeypatch.setattr(heat.Heat, "_turns", turns)
+
+
+def dictate_model_times(monkeypatch, calls, layers):
+    """The tuned model and its layers take these shares of the default's time."""
+    race = whole.Whole._race
+
+    def dictated(self, contest):
+        assert contest.outputs(0) == contest.outputs(1)
+        times = race(self, contest)
+        for both, share in zip(times, (calls, layers)):
+            both[:, 1] = share * both[:, 0]
+        return times
+
+    monkeypatch.setattr(whole.Whole, "_race", dictated)
+
+
+def test_tune_then_compile_then_resume(model, records, batches, succeeds, tmp_path, monkeypatch):
+    batches(2)
+    dictate_layer_times(monkeypatch, 0.5, 0.8)
+    dictate_model_times(monkeypatch, 0.8, 0.8)
+    family = {"x86_64": "x86-64"}.get(host_architecture(), "host")
+    table = succeeds("tune", model, "--records", records, "--target", family)
+    assert "6 trials in " in table
+    assert f" for {find_target('host').name} with " in table
+    assert table.endswith(" ms tuned, 1.25x\n")
+    wins = lines_of(records, "won")
+    assert len({win["workload"] for win in wins}) == 2
+    assert qcompile.compile(model, tmp_path / "m.so", records=records).records.used == 3
+
+    batches(1)
+    before = records.read_text()
+    records.write_text(before + before[:50])
+    report = json.loads(succeeds("tune", model, "--records", records, "--json"))
+    assert report["trials"] == 3
+    assert sorted(layer["count"] for layer in report["layers"]) == [1, 2]
+    assert sum(layer["trials"] for layer in report["layers"]) == 9
+    assert records.read_text().startswith(before + before[:50] + "\n")
+
+
+@pytest.mark.parametrize(
+    ("duel", "calls", "layers", "verdicts"),
+    [
+        (0.99, 0.8, 0.8, ["lost"]),
+        (0.8, 0.8, 1.1, ["won", "withdrawn"]),
+        (0.8, 1.1, 0.8, ["won", "withdrawn"]),
+    ],
+)
+def test_a_gain_that_does_not_hold_is_not_used(
+    duel, calls, layers, verdicts, model, records, batches, monkeypatch
+):
+    batches(1)
+    dictate_layer_times(monkeypatch, 0.5, duel)
+    dictate_model_times(monkeypatch, calls, layers)
+    report = qcompile.tune(model, records, threads=1)
+    assert [line["outcome"] for line in lines_of(records, "won", "lost", "withdrawn")] == verdicts
+    assert report.speedup == 1
+    assert not any(layer.winner for layer in report.layers)
+
+
+def test_a_run_ends_when_its_budget_is_spent(model, records, batches, monkeypatch):
+    """Time passes only in trials here."""
+    monkeypatch.setattr(clock.Clock, "elapsed", property(lambda _: 20 * len(spent)))
+    spent, attempt = [], heat.Heat._try
+    monkeypatch.setattr(heat.Heat, "_try", lambda *given: spent.append(attempt(*given)))
+    dictate_layer_times(monkeypatch, 1, 1)
+    assert qcompile.tune(model, records, budget=100).seconds == 100
+
+
+def test_a_library_that_cannot_be_built_costs_one_trial(model, records, batches, monkeypatch):
+    culprits, module, write = [], search.Trials.module, search.write_contest
+
+    def marking(self, choice):
+        culprits.extend([choice] * (not culprits and choice != self._task.default))
+        return None if choice in culprits else module(self, choice)
+
+    def writing(modules, *rest):
+        if None in modules:
+            raise RuntimeError("LLVM gave up")
+        write(modules, *rest)
+
+    monkeypatch.setattr(search.Trials, "module", marking)
+    monkeypatch.setattr(search, "write_contest", writing)
+    monkeypatch.setattr(search, "_urgency", lambda task: len(task.layers))
+    dictate_layer_times(monkeypatch, 1, 1)
+    batches(4)
+    report = qcompile.tune(model, records)
+    assert (report.trials, report.failures) == (3, 1)
+    assert lines_of(records, "failed")[0]["knobs"] == culprits[0].knobs
+
+
+def test_a_model_without_knobs(tmp_path, records, succeeds):
+    builder = ModelBuilder()
+    onnx.save(builder.model(builder.node("Relu", builder.input("x", [3]))), tmp_path / "m.onnx")
+    assert "no layer" in succeeds("tune", tmp_path / "m.onnx", "--records", records)
+
+
+def test_what_is_refused(model, records, fails, tmp_path):
+    command, content = ("tune", model, "--records"), model.read_bytes()
+    assert "is emulated" in fails(*command, records, "--device", "qemu:cortex-a53")
+    other = "aarch64-neon" if host_architecture() == "x86_64" else "x86-64-sse4"
+    assert "name a board" in fails(*command, records, "--target", other)
+    assert "not for 1024" in fails(*command, records, "--threads", 1024)
+    assert "positive number" in fails(*command, records, "--budget", "nan", status=2)
+    assert not records.exists()
+    assert "cannot write" in fails(*command, tmp_path / "missing" / "records.jsonl")
+    assert "not a file of tuning records" in fails(*command, model)
+    assert model.read_bytes() == content
+
+
+def test_ctrl_c_leaves_records_and_nothing_else(model, records, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    with subprocess.Popen(
+        [sys.executable, "-m", "qcompile", "tune", model, "--records", records],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as process:
+        while process.poll() is None and not (records.exists() and records.stat().st_size):
+            time.sleep(0.02)
+        children = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        assert (process.stderr.read(), process.wait()) == (b"", 130)
+    assert children
+    assert psutil.wait_procs(children, 10)[1] == []
+    assert list(scratch.iterdir()) == []
+    assert lines_of(records, "measured")
+    assert not lines_of(records, "failed")
