@@ -61,6 +61,10 @@ def model_files(paths: list[Path]) -> list[Path]:
     return files
 
 
+def options_of(model: Path, arguments: argparse.Namespace) -> list[str]:
+    return BENCHMARK_SET.get(model.name, [f"--shape={shape}" for shape in arguments.shape])
+
+
 def compiled(arguments: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
     """Each model with its library. Another process compiles it, so TVM stays out of this one."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,7 +72,7 @@ def compiled(arguments: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
         folder.mkdir(parents=True, exist_ok=True)
         for model in model_files(arguments.models):
             library = folder / f"{model.name}.so"
-            options = BENCHMARK_SET.get(model.name, [f"--shape={s}" for s in arguments.shape])
+            options = options_of(model, arguments)
             words = ["compile", model, "-o", library, "--target", arguments.target, *options]
             if not library.exists():
                 command = [sys.executable, "-m", "qcompile", *words]

@@ -23,6 +23,7 @@ from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuild
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
 from qcompile.codegen.cache import kept_in
+from qcompile.errors import first_line
 from qcompile.records import Outcome
 from qcompile.schedules.knobs import Choice, UnfitError
 from qcompile.tuning.clock import Clock
@@ -101,7 +102,7 @@ def _named_by(module: tvm.IRModule) -> tuple[int, Choice]:
 
 @derived_object
 class _Scheduler(ms.task_scheduler.PyTaskScheduler):
-    """Gives each layer batches in proportion to its time, and more while they pay."""
+    """Gives each layer batches in proportion to its time, and the first, which gains most, sooner."""
 
     def __init__(self, search: Search, last_batch: int) -> None:
         self._search, self._last_batch = search, last_batch
@@ -125,8 +126,7 @@ class _Scheduler(ms.task_scheduler.PyTaskScheduler):
 
 
 def _urgency(task: Task) -> float:
-    just_won = any(record.outcome == Outcome.WON for record in task.written[-3:])
-    return task.seconds * task.ratio * (1 + just_won / 2) / (len(task.ratios) + BATCH / 2)
+    return task.seconds * task.ratio / (len(task.ratios) + BATCH / 3)
 
 
 @derived_object
@@ -219,7 +219,7 @@ class _Builder(PyBuilder):
 
 
 def _cause(error: Exception) -> str:
-    return "it cannot be built: " + str(error).strip().partition("\n")[0]
+    return "it cannot be built: " + first_line(error)
 
 
 @derived_object

@@ -11,7 +11,7 @@ import tvm
 
 from qcompile.codegen import check_profile
 from qcompile.compiler import fuse, model_options
-from qcompile.errors import CompileError
+from qcompile.errors import CompileError, located
 from qcompile.frontends import read_model
 from qcompile.graph import signature_of
 from qcompile.passes.input_stats import input_stats_of
@@ -59,11 +59,12 @@ def tune(
         tempfile.TemporaryDirectory(prefix="qcompile-") as folder,
         Fleet(device, Path(folder), clock) as fleet,
     ):
-        sources = read_model(model, reading)
-        input_stats_of(signature_of(sources[0]), input_stats or {})
+        with located(Path(model)):
+            sources = read_model(model, reading)
+            input_stats_of(signature_of(sources[0]), input_stats or {})
+            fused = [fuse(optimize(graph, [], reading.dequantize)) for graph in sources]
         level, count = fleet.greet(profile, threads)
         known = _open_records(records)
-        fused = [fuse(optimize(graph, [], reading.dequantize)) for graph in sources]
         setting = Setting(level, count, records)
         tasks = tasks_of(fused, setting, known)
         times = _search(fused, tasks, setting, fleet, clock, Path(folder)) if tasks else None

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qcompile.cli import bench
 from qcompile.devices import DeviceError, open_device
 from qcompile.runtime import host_architecture
 from qcompile.targets import find_target
+from qcompile.tools import bench
 from tests.library.lowered import ramp
 
 pytestmark = pytest.mark.xdist_group("ssh")
