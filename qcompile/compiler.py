@@ -18,6 +18,7 @@ from qcompile.frontends.options import Shapes
 from qcompile.graph import Shape, signature_of
 from qcompile.layers import Layer
 from qcompile.ops.fake_quantization import ROUNDINGS as FAKE_QUANT_ROUNDINGS
+from qcompile.passes.byte_types import prefer_bytes
 from qcompile.passes.fuse import fuse_groups
 from qcompile.passes.input_stats import input_stats_of
 from qcompile.passes.lower import lower_groups
@@ -26,6 +27,7 @@ from qcompile.passes.rewrite import Refusal
 from qcompile.passes.short_roundings import shorten_roundings
 from qcompile.records import Record, choices_for, latest_threads, read_records
 from qcompile.report import RecordUse, Remark, Report, precision_of
+from qcompile.schedules.instructions import best_byte_type
 from qcompile.schedules.knobs import Choice
 from qcompile.targets import Target, find_target
 
@@ -150,12 +152,12 @@ def lower(
     choices: Mapping[str, Choice] | None = None,
 ) -> tvm.IRModule:
     """An optimized graph as calls of scheduled kernels."""
-    return lower_groups(target, threads, layers, choices)(fuse(graph))
+    return lower_groups(target, threads, layers, choices)(fuse(graph, target))
 
 
-def fuse(graph: tvm.IRModule) -> tvm.IRModule:
+def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
     """An optimized graph as the groups that schedules take."""
-    return fuse_groups(shorten_roundings()(graph))
+    return fuse_groups(shorten_roundings()(prefer_bytes(best_byte_type(target))(graph)))
 
 
 def _record_use(records: Sequence[Record], layers: Sequence[Layer]) -> RecordUse:

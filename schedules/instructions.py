@@ -2,7 +2,7 @@
 
 from qcompile.schedules import arm, x86
 from qcompile.schedules.dot import Dot, float_dot
-from qcompile.targets import Target
+from qcompile.targets import Gpu, Target
 
 DOTS = {dot.name: dot for dot in (*x86.DOTS, *arm.DOTS)}
 
@@ -19,3 +19,9 @@ def dots_for(target: Target, dtype: str) -> list[Dot]:
 def short_dots(target: Target) -> list[Dot]:
     """Those that only some weights allow, best first."""
     return [DOTS[name] for name in target.instructions if DOTS[name].short_terms]
+
+
+def best_byte_type(target: Target) -> str:
+    """The type of activations that the target multiplies with no change."""
+    signed = (DOTS[name].x_type == "int8" for name in target.instructions)
+    return "int8" if isinstance(target, Gpu) or any(signed) else "uint8"

@@ -62,8 +62,9 @@ def tune(
         with located(Path(model)):
             sources = read_model(model, reading)
             input_stats_of(signature_of(sources[0]), input_stats or {})
-            fused = [fuse(optimize(graph, [], reading.dequantize)) for graph in sources]
+            graphs = [optimize(graph, [], reading.dequantize) for graph in sources]
         level, count = fleet.greet(profile, threads)
+        fused = [fuse(graph, level) for graph in graphs]
         known = _open_records(records)
         setting = Setting(level, count, records)
         tasks = tasks_of(fused, setting, known)
