@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from qcompile.progress import progress
 
-# How far past the budget a device is waited for.
-_GRACE_SECONDS = 3
+# How far past the budget a device is waited for, or the whole model is timed.
+GRACE_SECONDS = 3
 _TICK_SECONDS = 0.5
 
 
@@ -35,7 +35,7 @@ class Clock:
 
     def patience(self, seconds: float) -> float:
         """That timeout, or a shorter one that keeps to the budget."""
-        return min(seconds, max(self.search_left, 0) + _GRACE_SECONDS)
+        return min(seconds, max(self.search_left, 0) + GRACE_SECONDS)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -47,13 +47,13 @@ class Contest:
     def outputs(self, entrant: int) -> list[bytes]:
         return [array.tobytes() for array in self._model.run(self._inputs[entrant]).values()]
 
-    def time_call(self, entrant: int, seconds: float, fewest: int) -> float:
-        """The median of a turn that lasts `seconds`."""
-        return float(np.median(self._model.time(self._inputs[entrant], seconds, fewest)))
+    def time_call(self, entrant: int, seconds: float) -> float:
+        """The median of a turn that lasts `seconds`, or one call."""
+        return float(np.median(self._model.time(self._inputs[entrant], seconds, 1)))
 
-    def time_layers(self, entrant: int, seconds: float, fewest: int) -> np.ndarray:
+    def time_layers(self, entrant: int, seconds: float) -> np.ndarray:
         """Likewise, for each of `layers[entrant]`."""
-        steps = self._model.time_steps(self._inputs[entrant], seconds, fewest)
+        steps = self._model.time_steps(self._inputs[entrant], seconds, 1)
         ends = np.cumsum([0, *(layer.steps for layer in self.layers[entrant])])
         elapsed = np.pad(steps, ((0, 0), (1, 0))).cumsum(axis=1)
         return np.median(np.diff(elapsed[:, ends]), axis=0)

@@ -69,6 +69,7 @@ class Fleet(AbstractContextManager["Fleet"]):
             model = self.devices[0].load(self._probe, threads)
         except LoadError as error:
             raise DeviceError(str(error).removeprefix(f"{self._probe} on ")) from None
+        self._level = model.level
         level = next(level for level in profile.levels if level.name == model.level)
         if isinstance(level, Gpu):
             return level, threads or 1  # its kernels do not depend on them
@@ -85,16 +86,22 @@ class Fleet(AbstractContextManager["Fleet"]):
         """Starts afresh after a failure. Raises `LostError` if the device itself is to blame."""
         for attempt in range(1, LAST_ATTEMPTS + 1):
             device.close()
-            if self._clock.stopped:
-                raise LostError("stopped")
             device.timeout = self._clock.patience(RECONNECT_SECONDS)
-            try:
-                device.load(self._probe, 1)
+            cause = None if self._clock.stopped else self._fault(device)
+            if self._clock.stopped:  # Ctrl-C reaches the runner too
+                raise LostError("stopped")
+            if not cause:
                 return
-            except FAILURES as error:
-                if attempt == LAST_ATTEMPTS or self.devices[1:] or self._clock.search_left < 0:
-                    raise LostError(error) from None
+            if attempt == LAST_ATTEMPTS or self.devices[1:] or self._clock.search_left < 0:
+                raise LostError(cause)
             time.sleep(PAUSE_SECONDS)
+
+    def _fault(self, device: RunnerDevice) -> str | None:
+        try:
+            level = device.load(self._probe, 1).level
+        except FAILURES as error:
+            return str(error)
+        return None if level == self._level else f"{device.name}: a device runs only {level}"
 
     def _open(self, name: str) -> RunnerDevice:
         timeout = self._clock.patience(CONNECT_SECONDS)

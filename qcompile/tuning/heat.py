@@ -18,13 +18,14 @@ from qcompile.tuning.trials import TIMED
 
 T = TypeVar("T")
 
-TURN_SECONDS, TURN_CALLS = 0.003, 3
+TURN_SECONDS = 0.003
 TRIAL_ROUNDS, DUEL_ROUNDS = 5, 15
 # A winner takes at most these shares of the default's time, and of the last winner's.
 OF_DEFAULT, OF_WINNER = 0.97, 0.985
 # A candidate is given up after one round if it is this slow, and counts as hung if it is this slow.
 _HOPELESS, _HUNG = 1.5, 30
 HANG_SECONDS = 3
+_OVERRUN_SECONDS = 1
 
 
 class _FailedError(Exception):
@@ -38,7 +39,7 @@ class Heat:
         self, task: Task, entrants: Sequence[Choice], library: Path, fleet: Fleet, clock: Clock
     ) -> None:
         """The first of `entrants` is the default. Those that were measured before only duel."""
-        self._task, self._entrants, self._library = task, entrants, library
+        self._task, self.entrants, self._library = task, entrants, library
         self._fleet, self._clock = fleet, clock
         self.ratios = {choice: task.ratios[choice] for choice in entrants if choice in task.ratios}
         self.ratios[entrants[0]] = 1
@@ -57,7 +58,7 @@ class Heat:
             blame(self._task, self._waiting(), str(error))
 
     def _waiting(self) -> list[Choice]:
-        return [c for c in self._entrants if c not in self.ratios and c not in self.errors]
+        return [c for c in self.entrants if c not in self.ratios and c not in self.errors]
 
     def _load(self) -> Contest:
         """With the default's bits, and with a timeout that suits the layer."""
@@ -88,7 +89,7 @@ class Heat:
 
     def _try(self, contest: Contest, choice: Choice) -> None:
         def measure() -> np.ndarray:
-            if contest.outputs(self._entrants.index(choice)) != self._expected:
+            if contest.outputs(self.entrants.index(choice)) != self._expected:
                 raise ValueError("its output differs from the default's")
             times = self._turns(contest, [choice], 1)
             if times[0, 1] > _HOPELESS * times[0, 0]:
@@ -107,11 +108,13 @@ class Heat:
     def _duel(self, contest: Contest, challenger: Choice) -> None:
         """The best of many noisy times is too good to be true, so it counts only when repeated."""
         task = self._task
-        holder = [choice] if task.winner and (choice := task.fitted(task.winner)) else []
+        holder = [task.holder] if task.holder else []
         try:
             times = self._guarded(lambda: self._turns(contest, [challenger, *holder], DUEL_ROUNDS))
         except _FailedError as error:
             return self._fail(challenger, error)
+        if len(times) < TRIAL_ROUNDS:
+            return  # the next run will hold it
         shares = times[:, 1:2] / times
         won = np.median(shares[:, 0]) < OF_DEFAULT and np.quantile(shares[:, 0], 0.75) < 1
         if holder:
@@ -123,14 +126,19 @@ class Heat:
             self._record(Outcome.MEASURED, holder[0], times, 2)
 
     def _turns(self, contest: Contest, choices: Sequence[Choice], rounds: int) -> np.ndarray:
-        """A row of seconds for each round: the default's, and then those of `choices`."""
-        numbers = [0, *map(self._entrants.index, choices)]
+        """A row of seconds for each round: the default's, and then those of `choices`.
+
+        Slow layers get fewer rounds if the budget ends.
+        """
+        numbers = [0, *map(self.entrants.index, choices)]
         times = np.empty((rounds, len(numbers)))
         for turn, row in enumerate(times):
             for column in np.roll(range(len(numbers)), turn):
-                layers = contest.time_layers(numbers[column], TURN_SECONDS, TURN_CALLS)
+                layers = contest.time_layers(numbers[column], TURN_SECONDS)
                 own = [layer.tensor == TIMED for layer in contest.layers[numbers[column]]]
                 row[column] = max(layers[own].sum(), 1e-9)
+            if self._clock.stopped or self._clock.search_left < -_OVERRUN_SECONDS:
+                return times[: turn + 1]
         return times
 
     def _record(self, outcome: Outcome, choice: Choice, times: np.ndarray, column: int) -> None:
@@ -147,8 +155,7 @@ class Heat:
 
 def is_promising(task: Task, choice: Choice, ratio: float) -> bool:
     """Whether a measured candidate deserves a duel."""
-    holder = task.winner and task.fitted(task.winner)
-    to_beat = OF_WINNER * task.ratios.get(holder, task.ratio) if holder else 1
+    to_beat = OF_WINNER * task.ratios.get(task.holder, task.ratio) if task.holder else 1
     return choice not in task.judged and ratio < min(OF_DEFAULT, to_beat)
 
 

@@ -51,7 +51,7 @@ class Search:
         self.tasks, self.fleet, self.clock, self.folder = tasks, fleet, clock, folder
         self.proposers = [Proposer(task, tasks) for task in tasks]
         self.trials = [Trials(task, model_bytes) for task in tasks]
-        self.built: dict[str, tuple[int, Heat, list[Choice]]] = {}  # by library
+        self.built: dict[str, tuple[int, Heat]] = {}  # by library
         self.running: dict[int, Future[None]] = {}  # by task
         self.exhausted: set[int] = set()
         self.libraries = count()
@@ -102,7 +102,7 @@ def _named_by(module: tvm.IRModule) -> tuple[int, Choice]:
 
 @derived_object
 class _Scheduler(ms.task_scheduler.PyTaskScheduler):
-    """Gives each layer batches in proportion to its time, and the first, which gains most, sooner."""
+    """Gives each layer batches in proportion to its time. Its first gains most, and comes early."""
 
     def __init__(self, search: Search, last_batch: int) -> None:
         self._search, self._last_batch = search, last_batch
@@ -157,7 +157,7 @@ class _Strategy(ms.search_strategy.PySearchStrategy):
                 search.exhausted.add(self._number)
                 return None
             search.batches += 1
-            choices = filter(None, [task.default, task.winner and task.fitted(task.winner), *batch])
+            choices = filter(None, [task.default, task.holder, *batch])
             return [_candidate(self._number, choice) for choice in dict.fromkeys(choices)]
 
     def notify_runner_results(
@@ -187,7 +187,7 @@ class _Builder(PyBuilder):
             entrants = self._write(numbers[0], choices, library)
         if entrants:
             heat = Heat(search.tasks[numbers[0]], entrants, library, search.fleet, search.clock)
-            search.built[str(library)] = numbers[0], heat, entrants
+            search.built[str(library)] = numbers[0], heat
         search.batch_seconds = search.clock.elapsed - start
         search.candidate_seconds = search.batch_seconds / len(choices)
         built, failed = (str(library), None), (None, "not built")
@@ -231,7 +231,7 @@ class _Runner(PyRunner):
         if not inputs:
             return []
         search, library = self._search, str(inputs[0].artifact_path)
-        number, heat, entrants = search.built.pop(library)
+        number, heat = search.built.pop(library)
         job = search.running[number] = search.fleet.submit(heat)
         job.add_done_callback(lambda _: Path(library).unlink())
 
@@ -245,4 +245,4 @@ class _Runner(PyRunner):
 
             return RunnerFuture(job.done, result)
 
-        return [future(choice) for choice in entrants]
+        return [future(choice) for choice in heat.entrants]

@@ -56,6 +56,11 @@ class Task:
         return self.wins[0].choice if self.wins else None
 
     @property
+    def holder(self) -> Choice | None:
+        """The winner as today's template takes it."""
+        return self.winner and self.fitted(self.winner)
+
+    @property
     def ratio(self) -> float:
         return self.wins[0].ratio if self.wins else 1
 
@@ -70,8 +75,9 @@ class Task:
         self.wins = standing_wins(records)
         for record in records:
             if choice := self.fitted(record.choice):
-                timed = record.seconds and record.default_seconds
-                self.ratios[choice] = record.ratio if timed else math.inf
+                if record.outcome != Outcome.WITHDRAWN:
+                    failed = record.outcome == Outcome.FAILED
+                    self.ratios[choice] = math.inf if failed else record.ratio
                 if record.outcome != Outcome.MEASURED:
                     self.judged.add(choice)
         self.earlier = {*self.ratios, *(record.choice for record in records)}

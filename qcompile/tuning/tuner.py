@@ -21,15 +21,12 @@ from qcompile.records import Outcome, Record, read_records
 from qcompile.runtime import MOST_THREADS
 from qcompile.schedules.workload import workload_of
 from qcompile.targets import find_target
-from qcompile.tuning.clock import Clock
+from qcompile.tuning.clock import GRACE_SECONDS, Clock
 from qcompile.tuning.fleet import Fleet
 from qcompile.tuning.report import TunedLayer, TuningReport
 from qcompile.tuning.search import Search
 from qcompile.tuning.tasks import Setting, Task, groups_of, tasks_of
 from qcompile.tuning.whole import Times, Whole
-
-# The whole model is timed if that is expected to overrun the budget by less than this.
-_OVERRUN_SECONDS = 3
 
 
 def tune(
@@ -117,14 +114,25 @@ def _search(
 
     clock.status = status
     search.run(1)
-    building = search.candidate_seconds * len({workload_of(group) for group in groups})
-    if 2 * building < clock.left + _OVERRUN_SECONDS and clock.left > 0:
+    kernels = len({workload_of(group) for group in groups}) + len(groups) / 4
+    needed = 2 * kernels * search.candidate_seconds + 10 * _call_seconds(tasks)
+    if clock.left > max(0, needed - GRACE_SECONDS):
         whole = Whole(fused, tasks, setting, fleet, clock, folder)
         # A second check follows if the first withdraws a win.
         clock.reserved = whole.check_seconds * (1.5 if 8 * whole.check_seconds < clock.left else 1)
     search.run()
     clock.reserved = 0
     return whole.check() if whole else None
+
+
+def _call_seconds(tasks: Sequence[Task]) -> float:
+    """Of the whole model, from the tasks' guesses and the first layer that was measured."""
+    for task in tasks:
+        for record in task.written:
+            if record.default_seconds:
+                share = task.seconds / sum(each.seconds for each in tasks)
+                return record.default_seconds * len(task.layers) / share
+    return 0
 
 
 def _trials(tasks: Sequence[Task]) -> int:

@@ -12,7 +12,7 @@ from qcompile.codegen.cache import kept_in
 from qcompile.devices import DeviceError
 from qcompile.devices.runner import RunnerDevice
 from qcompile.passes.lower import lower_groups
-from qcompile.tuning.clock import Clock
+from qcompile.tuning.clock import GRACE_SECONDS, Clock
 from qcompile.tuning.contest import Contest, write_contest
 from qcompile.tuning.fleet import FAILURES, Fleet
 from qcompile.tuning.tasks import Setting, Task, identity
@@ -105,8 +105,8 @@ class Whole:
         for entrant in range(side * shapes, (side + 1) * shapes):
             owners = [self._task_of.get(identity(layer), -1) for layer in contest.layers[entrant]]
             # First, so that the calls find the caches as their own last call left them.
-            np.add.at(by_task, np.array(owners, int), contest.time_layers(entrant, seconds, 1))
-            calls += contest.time_call(entrant, seconds, 1)
+            np.add.at(by_task, np.array(owners, int), contest.time_layers(entrant, seconds))
+            calls += contest.time_call(entrant, seconds)
         return calls, by_task[:-1]
 
     def _profile(self, contest: Contest) -> _Turn:
@@ -117,11 +117,14 @@ class Whole:
         """What `_turn` gives, by round and by side."""
         rounds: list[tuple[_Turn, _Turn]] = []
         end = self._clock.elapsed + COMPARISON_SECONDS
-        while not self._clock.stopped and (
-            len(rounds) < FEWEST_ROUNDS or self._clock.elapsed < end
-        ):
+        while not rounds or self._has_time(len(rounds), end):
             order = (0, 1) if len(rounds) % 2 else (1, 0)
             turns = {side: self._turn(contest, side, TURN_SECONDS) for side in order}
             rounds.append((turns[0], turns[1]))
         calls, layers = (np.array([[turn[n] for turn in each] for each in rounds]) for n in (0, 1))
         return calls, layers
+
+    def _has_time(self, rounds: int, end: float) -> bool:
+        if self._clock.stopped or self._clock.left < -GRACE_SECONDS:
+            return False
+        return rounds < FEWEST_ROUNDS or self._clock.elapsed < end
