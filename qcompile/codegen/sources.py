@@ -97,10 +97,10 @@ def header(program: Program, target: Profile, prefix: str) -> str:
 
 
 def tables(plans: Sequence[Plan], target: Profile, prefix: str) -> str:
-    steps: list[Step] = []
+    steps: list[Step | None] = []  # None ends a routine
     levels = [_level(plan, steps) for plan in plans]
     probes = [symbol for plan in plans for symbol, _ in plan.probes]
-    symbols = dict.fromkeys([*(step.launch.symbol for step in steps), *probes])
+    symbols = dict.fromkeys([*(step.launch.symbol for step in steps if step), *probes])
     ports = (map(_port, [*v.inputs, *v.outputs]) for v in plans[0].program.variants)
     return fill(
         "model.c.in",
@@ -121,12 +121,13 @@ def fill(template: str, **fields: object) -> str:
     return Template((C_FOLDER / template).read_text(encoding="utf-8")).substitute(fields)
 
 
-def _level(plan: Plan, steps: list[Step]) -> str:
+def _level(plan: Plan, steps: list[Step | None]) -> str:
     """Appends the level's steps to `steps`."""
 
     def listed(routine: Routine) -> str:
-        steps.extend(routine.steps)
-        return braces(len(steps) - len(routine.steps), len(routine.steps))
+        first = len(steps)
+        steps.extend([*routine.steps, None])
+        return braces(first, len(routine.steps))
 
     return braces(
         _string(plan.target.name),
@@ -151,7 +152,9 @@ def _copies(pairs: Iterable[tuple[Block, Block]]) -> str:
     return counted("qc_copy", [braces(_place(data), _place(to), to.size) for data, to in pairs])
 
 
-def _step(step: Step) -> str:
+def _step(step: Step | None) -> str:
+    if step is None:
+        return "{0}"
     places = counted("qc_place", [_place(block) for block in step.blocks])
     return "\n    " + braces(step.launch.symbol, step.launch.extent, step.launch.round, places)
 

@@ -29,6 +29,7 @@ struct qc_session {
   qc_region arena;
   qc_pool *pool;
   LIST_ENTRY(qc_session) link;
+  qc_pace paces[]; /* by variant */
 };
 
 /* Memory */
@@ -149,7 +150,7 @@ static qcompile_status pack_weights(qc_session *session, qcompile_error *error) 
       !map_arena(&arena, level->load_memory, session->threads))
     return no_memory(error);
   qc_memory memory = memory_of(session, arena, level->load_memory);
-  qc_pool_execute(session->pool, level->load, &memory, NULL);
+  qc_pool_execute(session->pool, level->load, &memory, false, NULL);
   unmap_region(arena);
   return QCOMPILE_OK;
 }
@@ -163,7 +164,7 @@ static qcompile_status create(const qc_plan *level, qc_weights *weights, int thr
   /* Further threads could only take turns on the same cores, and hold each other up. */
   int cores = qc_cores_in_mask();
   if (threads > cores) threads = cores;
-  qc_session *session = malloc(sizeof *session);
+  qc_session *session = calloc(1, sizeof *session + qc_model.variant_count * sizeof(qc_pace));
   if (!session) return no_memory(error);
   *session = (qc_session){.turn = PTHREAD_MUTEX_INITIALIZER,
                           .threads = threads,
@@ -252,7 +253,11 @@ qcompile_status qc_time_steps(qc_session *session, int variant, void *const *buf
   pthread_mutex_lock(&session->turn);
   qcompile_status status = start_workers(session, error); /* anew, after a fork */
   if (!status) {
-    qc_pool_execute(session->pool, level->variants[variant].routine, &memory, times);
+    qc_routine routine = level->variants[variant].routine;
+    qc_pace *pace = &session->paces[variant];
+    int64_t start = session->threads > 1 ? qc_now() : 0;
+    qc_pool_execute(session->pool, routine, &memory, pace->alone, times);
+    if (session->threads > 1) qc_pace_record(pace, qc_now() - start, routine.count);
     status = finish(&level->variants[variant], &memory, error);
   }
   pthread_mutex_unlock(&session->turn);

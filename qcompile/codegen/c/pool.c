@@ -1,13 +1,17 @@
 /* Runs steps on a pool of threads, of which the caller is the first.
  *
- * A step's iterations are divided evenly into one share for each thread, the same way in every
- * step, so that a thread finds its inputs in its own cache. A thread takes pieces from the front of
- * its share, then from the back of the others. A step ends when its pieces are done, whoever did
- * them: nobody waits for a worker that is asleep or has no core.
+ * A step's iterations are cut into pieces, and those into one share for each thread, the same way in
+ * every step, so that a thread finds its inputs in its own cache. A thread takes pieces from the
+ * front of its share, then from the back of the others. A step ends when its pieces are done,
+ * whoever did them: nobody waits for a worker that is asleep or has no core.
  *
- * To start a step the caller publishes one number, the ticket. Tickets only grow, and name their
- * step. A share records which ticket its claims belong to, so it needs no reset, and a worker that
- * comes late finds nothing to claim. A claim therefore proves that the call's memory is valid.
+ * One word, the progress, has the ticket of the step in hand above a count of finished pieces.
+ * Tickets only grow, and name their step. The last piece carries over into the ticket, so every
+ * thread goes on as soon as it sees that, without a word from the caller. The caller runs a step of
+ * one iteration by itself, and an empty step ends each routine.
+ *
+ * A share records which ticket its claims belong to, so it needs no reset, and a worker that comes
+ * late finds nothing to claim. A claim therefore proves that the call's memory is valid.
  */
 #include <limits.h>
 #include <linux/futex.h>
@@ -25,26 +29,29 @@
 /* A waiting thread spins, then offers its core to others, and then, if it is a worker, sleeps. */
 enum { SPIN_NS = 20 * 1000, AWAKE_NS = 500 * 1000, SPINS_PER_CLOCK_READING = 32 };
 
+/* How long a thread leaves the others' shares alone. Even a look at one slows its owner. */
+enum { PATIENCE_NS = 1500 };
+
 /* A share's claims are one word: the ticket, then the pieces taken from the front and the back. */
 enum { COUNT_BITS = 4, MOST_PIECES = (1 << COUNT_BITS) - 1, TICKET_SHIFT = 2 * COUNT_BITS };
 
-#define STOP UINT64_MAX
 /* Two lines, because a CPU fetches them in pairs. */
 #define APART _Alignas(2 * QC_CACHE_LINE)
 
 typedef struct {
   APART _Atomic uint64_t claims;
+  bool patient; /* false while some thread seems to be absent */
   qc_pool *pool;
   pthread_t handle;
 } qc_thread;
 
 struct qc_pool {
   int count, started; /* both include the caller */
+  int piece_bits;     /* of the progress */
   APART qc_memory memory;
   APART uint64_t first_ticket; /* of the next routine; a multiple of the model's step count */
-  APART _Atomic uint64_t ticket;
+  APART _Atomic uint64_t progress;
   APART _Atomic uint32_t alarm; /* a worker makes it odd to sleep; the caller counts on to wake */
-  APART _Atomic uint32_t done;  /* iterations that the workers have run, ever */
   qc_thread threads[];
 };
 
@@ -81,86 +88,98 @@ static int32_t boundary(int32_t extent, int index, int parts) {
   return (int32_t)(((int64_t)extent * index + parts - 1) / parts);
 }
 
-/* Runs what is left of `owner`'s share. Returns the number of iterations. */
-static uint32_t run_share(qc_pool *pool, uint64_t ticket, const qc_step *step, int owner,
-                          int thread) {
-  int32_t start = boundary(step->extent, owner, pool->count);
-  int32_t length = boundary(step->extent, owner + 1, pool->count) - start;
-  int pieces = length < MOST_PIECES ? length : MOST_PIECES;
-  if (!pieces) return 0;
+static uint64_t current_ticket(qc_pool *pool) {
+  return atomic_load(&pool->progress) >> pool->piece_bits;
+}
+
+/* Runs what is left of `owner`'s share, half of it at a time. Returns whether that was all of it. */
+static bool run_share(qc_pool *pool, uint64_t ticket, const qc_step *step, int owner, int thread) {
+  int total = step->extent < pool->count * MOST_PIECES ? step->extent : pool->count * MOST_PIECES;
+  int start = boundary(total, owner, pool->count);
+  int pieces = boundary(total, owner + 1, pool->count) - start, finished = 0, carry = 0;
 
   _Atomic uint64_t *word = &pool->threads[owner].claims;
-  uint64_t seen = atomic_load(word), unclaimed = ticket << TICKET_SHIFT;
-  uint32_t iterations = 0;
+  uint64_t seen = pieces ? atomic_load(word) : UINT64_MAX, unclaimed = ticket << TICKET_SHIFT;
   while (seen >> TICKET_SHIFT <= ticket) {
     uint64_t claims = seen < unclaimed ? unclaimed : seen;
     int front = claims >> COUNT_BITS & MOST_PIECES, back = claims & MOST_PIECES;
-    if (front + back == pieces) break;
-    claims += owner == thread ? 1 << COUNT_BITS : 1;
+    int taken = (pieces - front - back + 1) / 2;
+    if (!taken) break;
+    claims += owner == thread ? taken << COUNT_BITS : taken;
     if (!atomic_compare_exchange_weak(word, &seen, claims)) continue;
     seen = claims;
-    int piece = owner == thread ? front : pieces - 1 - back;
-    int32_t begin = boundary(length, piece, pieces), end = boundary(length, piece + 1, pieces);
-    run_iterations(&pool->memory, step, thread, start + begin, start + end);
-    iterations += end - begin;
+    int first = start + (owner == thread ? front : pieces - back - taken);
+    run_iterations(&pool->memory, step, thread, boundary(step->extent, first, total),
+                   boundary(step->extent, first + taken, total));
+    finished += taken;
+    if (!first) carry = (1 << pool->piece_bits) - total;
   }
-  return iterations;
+  if (finished) atomic_fetch_add(&pool->progress, finished + carry);
+  return finished && finished == pieces;
+}
+
+static void help(qc_pool *pool, uint64_t ticket, const qc_step *step, int thread) {
+  qc_thread *self = &pool->threads[thread];
+  run_share(pool, ticket, step, thread, thread);
+  if (self->patient && current_ticket(pool) == ticket)
+    for (int64_t end = qc_now() + PATIENCE_NS; current_ticket(pool) == ticket && qc_now() < end;)
+      continue;
+  self->patient = true;
+  for (int i = 1; i < pool->count && current_ticket(pool) == ticket; i++)
+    if (run_share(pool, ticket, step, (thread + i) % pool->count, thread)) self->patient = false;
 }
 
 static uint64_t await_ticket(qc_pool *pool, uint64_t last) {
   qc_wait wait = {0};
   uint64_t ticket;
-  while ((ticket = atomic_load(&pool->ticket)) == last) {
+  while ((ticket = current_ticket(pool)) == last) {
     if (wait_a_moment(&wait) < AWAKE_NS) continue;
     uint32_t alarm = atomic_fetch_or(&pool->alarm, 1) | 1;
-    if (atomic_load(&pool->ticket) == last)
+    if (current_ticket(pool) == last)
       syscall(SYS_futex, &pool->alarm, FUTEX_WAIT_PRIVATE, alarm, NULL, NULL, 0);
   }
   return ticket;
 }
 
+/* The workers may be at that step already, or past it. */
 static void publish(qc_pool *pool, uint64_t ticket) {
-  atomic_store(&pool->ticket, ticket);
+  if (current_ticket(pool) < ticket) atomic_store(&pool->progress, ticket << pool->piece_bits);
   if (atomic_load(&pool->alarm) & 1) {
     atomic_fetch_add(&pool->alarm, 1);
     syscall(SYS_futex, &pool->alarm, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
   }
 }
 
+static uint64_t ticket_to_stop(const qc_pool *pool) { return UINT64_MAX >> pool->piece_bits; }
+
 static void *work(void *argument) {
   qc_thread *self = argument;
   qc_pool *pool = self->pool;
-  int thread = (int)(self - pool->threads);
   qc_enter_float_mode();
-  for (uint64_t ticket = 0; (ticket = await_ticket(pool, ticket)) != STOP;) {
+  for (uint64_t ticket = 0; (ticket = await_ticket(pool, ticket)) != ticket_to_stop(pool);) {
     const qc_step *step = &qc_model.steps[ticket % qc_model.step_count];
-    for (int i = 0; i < pool->count && atomic_load(&pool->ticket) == ticket; i++) {
-      uint32_t iterations = run_share(pool, ticket, step, (thread + i) % pool->count, thread);
-      if (iterations) atomic_fetch_add(&pool->done, iterations);
-    }
+    if (step->extent > 1) help(pool, ticket, step, (int)(self - pool->threads));
   }
   return NULL;
 }
 
-static void run_step(qc_pool *pool, int index) {
+static void run_step(qc_pool *pool, int index, bool alone) {
   const qc_step *step = &qc_model.steps[index];
-  if (step->extent == 1 || pool->count == 1)
-    return run_iterations(&pool->memory, step, 0, 0, step->extent);
+  if (step->extent <= 1 || alone) return run_iterations(&pool->memory, step, 0, 0, step->extent);
   uint64_t ticket = pool->first_ticket + index;
-  uint32_t due = atomic_load(&pool->done) + step->extent;
   publish(pool, ticket);
-  for (int owner = 0; owner < pool->count && (!owner || atomic_load(&pool->done) != due); owner++)
-    due -= run_share(pool, ticket, step, owner, 0);
-  for (qc_wait wait = {0}; atomic_load(&pool->done) != due;) wait_a_moment(&wait);
+  help(pool, ticket, step, 0);
+  for (qc_wait wait = {0}; current_ticket(pool) == ticket;) wait_a_moment(&wait);
 }
 
-void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory, int64_t *times) {
+void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory, bool alone,
+                     int64_t *times) {
   uint64_t float_mode = qc_enter_float_mode();
   pool->memory = *memory;
   pool->first_ticket += qc_model.step_count;
   for (int i = 0; i < routine.count; i++) {
     int64_t start = times ? qc_now() : 0;
-    run_step(pool, routine.first + i);
+    run_step(pool, routine.first + i, alone || pool->count == 1);
     if (times) times[i] = qc_now() - start;
   }
   qc_leave_float_mode(float_mode);
@@ -173,6 +192,7 @@ qc_pool *qc_pool_create(int threads) {
   memset(pool, 0, size);
   pool->count = threads;
   pool->started = 1;
+  while (1 << pool->piece_bits < threads * MOST_PIECES) pool->piece_bits++;
   return pool;
 }
 
@@ -193,12 +213,12 @@ bool qc_pool_start(qc_pool *pool) {
 
 void qc_pool_forget_workers(qc_pool *pool) {
   pool->started = 1;
-  atomic_store(&pool->ticket, 0); /* the fork may have come in the middle of a step */
+  atomic_store(&pool->progress, 0); /* the fork may have come in the middle of a step */
 }
 
 void qc_pool_destroy(qc_pool *pool) {
   if (!pool) return;
-  publish(pool, STOP);
+  publish(pool, ticket_to_stop(pool));
   for (int i = 1; i < pool->started; i++) pthread_join(pool->threads[i].handle, NULL);
   free(pool);
 }

@@ -162,7 +162,21 @@ bool qc_pool_start(qc_pool *pool);
 /* In the child of a fork, which has none of the workers. */
 void qc_pool_forget_workers(qc_pool *pool);
 /* `times` is NULL, or receives the nanoseconds of each step. */
-void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory, int64_t *times);
+void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory, bool alone,
+                     int64_t *times);
+
+/* pace.c: whether a variant's calls are faster without the workers. It starts as all zeros. */
+
+enum { QC_TIMED_CALLS = 15 };
+
+typedef struct {
+  bool alone, on_trial; /* the way of the next call, and whether that is only being tried */
+  int32_t rest, timed;  /* calls until the next are timed, and those that have been */
+  int64_t usual, times[QC_TIMED_CALLS];
+} qc_pace;
+
+/* Takes the nanoseconds of a call of so many steps, which went the way that `pace` said. */
+void qc_pace_record(qc_pace *pace, int64_t time, int steps);
 
 /* peaks.c: both are per second, on one core. */
 
