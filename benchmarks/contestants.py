@@ -1,11 +1,12 @@
-"""Each runtime, at its default settings, as a function from nothing to a model's outputs."""
+"""Each runtime, at its default settings, as a function from nothing to a model's outputs.
+
+Each is imported only when it is asked for.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-
-import qcompile
 
 Arrays = Mapping[str, np.ndarray]
 Call = Callable[[], Arrays]
@@ -14,6 +15,8 @@ OURS = "qcompile"
 
 
 def ours(library: Path, feeds: Arrays, threads: int) -> Call:
+    import qcompile
+
     model = qcompile.load(library, threads=threads)
     return lambda: model.run(feeds)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tvm import te
 
 import qcompile
 from qcompile.codegen.sources import C_FOLDER
@@ -170,3 +171,55 @@ unsigned swap(unsigned mode) {
         after = swap(before)
     assert after & ~0x3F == truncate_and_flush
     assert y.tobytes() == (x * x).tobytes()
+
+
+def test_workers_may_run_ahead_of_the_caller(tmp_path):
+    """Each step reads the other end of the last one's result. Some are for the caller alone."""
+    graph = Lowered()
+    y = graph.input("x", (50, 16), "float32")
+    for step in range(60):
+        y = graph.call(
+            lambda x: te.compute(x.shape, lambda i, j: x[49 - i, j] + 1),
+            y,
+            **({"schedule": None} if step % 17 == 9 else {}),
+        )
+    write_for_many_cores(tmp_path / "m.so", graph.module({"y": y}))
+    for threads in (2, 3, 7):
+        model = qcompile.load(tmp_path / "m.so", threads)
+        for number in range(40):  # a new context's first calls use its workers
+            context, x = model.context(), ramp(50, 16) * number
+            assert all(np.array_equal(context(x), x + 60) for _ in range(15))
+
+
+@pytest.fixture(scope="module")
+def calls_alone(tmp_path_factory):
+    """How many of 20,000 calls of ten steps go without the workers, given each way's time."""
+    source = """
+#include "pace.c"
+int calls_alone(int alone, int together, int together_later) {
+  qc_pace pace = {0};
+  int count = 0;
+  for (int call = 0; call < 20000; call++) {
+    int time = pace.alone ? alone : call < 10000 ? together : together_later;
+    count += pace.alone;
+    qc_pace_record(&pace, call % 5 ? time : 100 * time, 10); /* some are interrupted */
+  }
+  return count;
+}
+"""
+    path = tmp_path_factory.mktemp("pace") / "count.so"
+    return ctypes.CDLL(str(build_c(source, path, "-shared", f"-I{C_FOLDER}"))).calls_alone
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "least", "most"),
+    [
+        ((25, 30, 30), 19_600, 20_000),
+        ((30, 25, 25), 0, 400),
+        ((25, 30, 20), 9_500, 11_000),
+        ((300, 50, 50), 0, 6),
+        ((2000, 1000, 1000), 0, 0),
+    ],
+)
+def test_the_faster_way_is_taken_and_the_other_seldom_tried(calls_alone, microseconds, least, most):
+    assert least <= calls_alone(*(1000 * time for time in microseconds)) <= most

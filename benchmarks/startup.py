@@ -1,0 +1,78 @@
+"""Measures the time from a process's start to its first result, and its peak memory.
+
+    python -m benchmarks.startup FOLDER... --threads 2
+
+Each contestant runs in a fresh Python, which imports it, loads the model and makes one call. Files
+are in the page cache, and modules are compiled. The figures are medians. The exit status is 1
+unless qcompile is always the first, with at most 1.5 times the memory of the leanest peer.
+"""
+
+import argparse
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+from benchmarks.contestants import OURS, PEERS, READERS
+from benchmarks.models import add_models, compiled
+from benchmarks.race import print_header, print_row, random_feeds
+
+MOST_MEMORY = 1.5
+
+# The clock is the same in all processes. The peak in `getrusage` may be the parent's.
+CHILD = """
+import pickle, sys, time
+from benchmarks.contestants import OURS, PEERS, ours
+name, path, feeds, threads = pickle.load(sys.stdin.buffer)
+(ours if name == OURS else PEERS[name])(path, feeds, threads)()
+print(time.monotonic(), open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
+
+
+def first_result(job: bytes, bytecode: str) -> tuple[float, float] | None:
+    """The milliseconds and the megabytes; None if the contestant cannot run the model."""
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+    start = time.monotonic()
+    child = subprocess.run(
+        [sys.executable, "-c", CHILD], input=job, capture_output=True, env=environment
+    )
+    if child.returncode:
+        return None
+    end, kilobytes = map(float, child.stdout.split()[-2:])
+    return 1e3 * (end - start), kilobytes * 1024 / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_models(parser)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+
+    names, holds = [OURS, *PEERS], []
+    print_header("Model", *(f"{name}, {unit}" for unit in ("ms", "MB") for name in names), "Holds")
+    with tempfile.TemporaryDirectory() as bytecode:
+        for model, library in compiled(arguments):
+            files = {OURS: library} | dict.fromkeys(READERS.get(model.suffix, ()), model)
+            rest = random_feeds(library), arguments.threads
+            jobs = {name: pickle.dumps((name, path, *rest)) for name, path in files.items()}
+            jobs = {name: job for name, job in jobs.items() if first_result(job, bytecode)}
+            turns = [
+                [first_result(job, bytecode) for job in jobs.values()]
+                for _ in range(arguments.rounds)
+            ]
+            figures = dict(zip(jobs, np.median(turns, axis=0)))
+            ms, mb = figures[OURS]
+            peers = [figures[name] for name in PEERS if name in figures]
+            holds.append(all(ms < peer[0] and mb <= MOST_MEMORY * peer[1] for peer in peers))
+            cells = (f"{figures[n][i]:.0f}" if n in figures else "" for i in (0, 1) for n in names)
+            print_row(model.stem, *cells, "yes" if holds[-1] else "NO")
+    sys.exit(not all(holds))
+
+
+if __name__ == "__main__":
+    main()
