@@ -19,6 +19,8 @@ _OPERANDS = 4
 # More products than this keep their loops, which bounds the code's size.
 _UNROLLED_PRODUCTS = 200
 _WORD_COST = 5
+# Low, since a layer that runs alone between threaded ones moves its data between cores twice.
+_PARALLEL_WORK = PARALLEL_COST // 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Rule:
         heights = range(1, min(geometry.rows, _MOST_ROWS) + 1)
         work = geometry.images * geometry.rows * geometry.columns * self.block_cost(pixels, block)
         options = (
-            Knobs(pixels, block, columns, span, rows, in_registers, work > 2 * PARALLEL_COST)
+            Knobs(pixels, block, columns, span, rows, in_registers, work > _PARALLEL_WORK)
             for span, rows in product(spans[-1:] if pixels > 1 else spans[::-1], heights)
         )
         free = {

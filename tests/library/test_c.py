@@ -111,7 +111,8 @@ def test_two_models_in_one_program_with_odd_buffers_and_no_allocation(tmp_path):
 #include "second.h"
 
 static int allocations;
-void *__libc_malloc(size_t size);
+void *__libc_malloc(size_t size), *__libc_calloc(size_t count, size_t size);
+void *calloc(size_t count, size_t size) { return allocations++, __libc_calloc(count, size); }
 void *malloc(size_t size) { return allocations++, __libc_malloc(size); }
 
 int main(void) {
