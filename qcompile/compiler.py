@@ -78,6 +78,7 @@ def compile(
     options = model_options(shapes, inputs, outputs, rounding, fake_quant, dequantize)
     known = [] if records is None else read_records(records)
     counts = [threads or latest_threads(known, t.name) or DEFAULT_THREADS for t in profile.levels]
+    choices = [choices_for(known, t.name, count) for t, count in zip(profile.levels, counts)]
 
     refusals: list[Refusal] = []
     layers: list[Layer] = []
@@ -92,13 +93,17 @@ def compile(
         precision = precision_of(graphs, refusals)
         if strict:
             _refuse_float(precision.float_layers)
-        for level, count in zip(profile.levels, counts):
-            choices = choices_for(known, level.name, count)
+        for level, count, chosen in zip(profile.levels, counts, choices):
             for number, graph in enumerate(graphs):
                 with dumped.passes(level.name, number):
-                    variants.append(lower(graph, level, count, layers, choices))
+                    variants.append(lower(graph, level, count, layers, chosen))
             dumped.kernels(level, variants[-len(graphs) :])
         recorded = vars(options) | {"threads": threads, "source": fingerprint(Path(model))}
+        used = {layer.workload for layer in layers}
+        recorded["schedules"] = {
+            level.name: {"threads": count, "tuned": {k: vars(own[k]) for k in own if k in used}}
+            for level, count, own in zip(profile.levels, counts, choices)
+        }
         recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
         sizes = write_library(variants, profile, library, name=name, options=recorded)
 

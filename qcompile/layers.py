@@ -25,6 +25,7 @@ class Layer:
     moved_bytes: int = 0  # of its operands and results, each once and in the model's width
     scalar: str = ""  # why it is not vectorized; empty if it is
     tuned: bool | None = None  # whether its tuning record fitted; None if it has none
+    workload: str = ""  # the key of that record, if it fitted
     steps: int = 0  # parallel loops, or launches on a GPU
     live_bytes: int = 0  # the most of the arena that is in use while it runs
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+
+from qcompile.tools.verify.references.onnx_runtime import open_session
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -110,71 +111,4 @@ def run_onnxruntime(model, feeds, outputs=None, fuse=True, save_as=None):
     if outputs is not None:
         del copy.graph.output[:]
         copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    _make_products_unsigned(copy)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    levels = onnxruntime.GraphOptimizationLevel
-    options.graph_optimization_level = (
-        levels.ORT_ENABLE_EXTENDED if fuse else levels.ORT_DISABLE_ALL
-    )
-    options.optimized_model_filepath = str(save_as or "")
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(
-        copy.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-    names = [output.name for output in copy.graph.output]
-    return dict(zip(names, session.run(names, feeds)))
-
-
-# The positions of each operand's codes and zero point, and of the result's zero point.
-_PRODUCTS = {
-    "ConvInteger": ([(0, 2), (1, 3)], None),
-    "DynamicQuantizeMatMul": ([(1, 3)], None),
-    "MatMulInteger": ([(0, 2), (1, 3)], None),
-    "MatMulIntegerToFloat": ([(0, 4), (1, 5)], None),
-    "QGemm": ([(0, 2), (3, 5)], 8),
-    "QLinearConv": ([(0, 2), (3, 5)], 7),
-    "QLinearMatMul": ([(0, 2), (3, 5)], 7),
-}
-
-
-def _make_products_unsigned(model):
-    """Adds 128 to the int8 codes and zero points of integer products, which keeps their meaning.
-
-    The u8 x u8 kernels are exact everywhere, and this serves every mix of the two types.
-    """
-    graph, int8, uint8 = model.graph, onnx.TensorProto.INT8, onnx.TensorProto.UINT8
-    if not any(node.op_type in _PRODUCTS for node in graph.node):
-        return
-    values = [*graph.input, *onnx.shape_inference.infer_shapes(model).graph.value_info]
-    signed = {value.name for value in values if value.type.tensor_type.elem_type == int8}
-    signed |= {tensor.name for tensor in graph.initializer if tensor.data_type == int8}
-    nodes, names = [], (f"unsigned/{number}" for number in count())
-
-    def constant(value):
-        graph.initializer.append(numpy_helper.from_array(np.asarray(value), next(names)))
-        return graph.initializer[-1].name
-
-    def shifted(source, by, to, target=None):
-        wide, moved, target = next(names), next(names), target or next(names)
-        nodes.append(helper.make_node("Cast", [source], [wide], to=onnx.TensorProto.INT32))
-        nodes.append(helper.make_node("Add", [wide, constant(np.int32(by))], [moved]))
-        nodes.append(helper.make_node("Cast", [moved], [target], to=to))
-        return target
-
-    for node in graph.node:
-        operands, result_zero = _PRODUCTS.get(node.op_type, ([], None))
-        for codes, zero in operands:
-            node.input.extend([""] * (zero + 1 - len(node.input)))
-            if signed & {node.input[codes], node.input[zero]}:
-                node.input[codes] = shifted(node.input[codes], 128, uint8)
-                node.input[zero] = shifted(node.input[zero] or constant(np.int8(0)), 128, uint8)
-        if result_zero and signed.intersection(node.input[result_zero : result_zero + 1]):
-            node.input[result_zero] = shifted(node.input[result_zero], 128, uint8)
-            result, node.output[0] = node.output[0], next(names)
-            nodes.append(node)
-            shifted(node.output[0], -128, int8, result)
-        else:
-            nodes.append(node)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+    return open_session(copy, fuse, str(save_as or ""))(feeds)

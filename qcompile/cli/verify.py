@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="fail below this top-1 agreement, such as 0.98; with the float model if one is given",
     )
     parser.add_argument(
+        "--per-layer", action="store_true", help="check each layer even if the outputs are equal"
+    )
+    parser.add_argument(
         "--page",
         type=Path,
         metavar="FILE.html",
@@ -55,6 +58,7 @@ def execute(options: argparse.Namespace) -> int:
         preprocessing=preprocessing_of(options),
         original=options.original,
         min_top1=options.min_top1,
+        per_layer=options.per_layer,
         device=options.device,
         threads=options.threads,
         page=options.page,

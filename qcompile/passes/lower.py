@@ -108,8 +108,8 @@ class _Lowerings:
             for x in arguments
         ]
         group = Group(function, dict(zip(function.params, inner)))
-        lowered, tuned = None, None
-        if self._choices and (choice := self._choices.get(workload_of(group))):
+        lowered, tuned, workload = None, None, workload_of(group) if self._choices else ""
+        if choice := self._choices.get(workload):
             with suppress(UnfitError):
                 lowered = lower_as(choice, group, program)
             tuned = lowered is not None
@@ -117,7 +117,7 @@ class _Lowerings:
         views = [program.view(x, shape_of(old)) for x, old in zip(lowered.results, group.results)]
         slow = RULES[type(program.target)].slow_reason(group, program.target)
         layer = replace(describe_group(function), method=lowered.method, scalar=slow, tuned=tuned)
-        return program.builder.function(views), layer
+        return program.builder.function(views), replace(layer, workload=workload if tuned else "")
 
 
 def _content(argument: relax.Expr) -> Hashable:

@@ -1,164 +1,55 @@
-"""Compares a compiled model with ONNX Runtime layer by layer.
-
-One-step differences grow through a deep network, so each layer is fed ONNX Runtime's own input. A
-layer is whatever lies between tensors of 8-bit codes.
-"""
-
-from dataclasses import dataclass
+"""Holds the layers that `verify` compares with ONNX Runtime to more than it asks of them."""
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 import qcompile
 from tests.onnx_models import run_onnxruntime
 
 INTEGER_PRODUCTS = {"QLinearConv", "QLinearMatMul", "QGemm"}
-FED = "/fed"
 
 
-@dataclass
-class Oracle:
-    values: dict[str, np.ndarray]  # of the outputs, and of all codes that depend on an input
-    codes: list[str]
-    exact: set[str]  # the codes that it computes by an integer convolution or matmul
-    expected: dict[str, np.ndarray]  # `values`, mended where its int32 sums can wrap around
+def assert_layers_match(path, library, feeds, folder):
+    """Chained, they give the library's outputs. Alone, each is within a step of ONNX Runtime's.
 
+    Those that it runs as integer products must be equal, and are returned.
+    """
+    np.savez(folder / "feeds.npz", **feeds)
+    result = qcompile.verify(path, library, folder / "feeds.npz", per_layer=True, threads=1)
+    assert result.passed, str(result)
 
-def consult_onnxruntime(path, feeds, folder):
-    model = onnx.load(path)
-    _unshare_initializers(model.graph)
-    varying = dict.fromkeys(feeds)
-    for node in model.graph.node:
-        if not varying.keys().isdisjoint(node.input):
-            varying |= dict.fromkeys(node.output)
-    unfused = run_onnxruntime(model, feeds, [n for n in varying if n not in feeds], fuse=False)
-    codes = [name for name, array in unfused.items() if array.dtype in (np.int8, np.uint8)]
-    wanted = dict.fromkeys([*codes, *(output.name for output in model.graph.output)])
-
-    shifted = _make_activations_unsigned(model, codes)
-    values = run_onnxruntime(model, feeds, wanted, save_as=folder / "oracle.onnx")
-    values |= {name: (values[name] ^ 128).view(np.int8) for name in shifted}
+    model, tensors = onnx.load(path), [layer.tensor for layer in result.layers]
+    run_onnxruntime(model, feeds, tensors, save_as=folder / "oracle.onnx")
     nodes = [*model.graph.node, *onnx.load(folder / "oracle.onnx").graph.node]
-    exact = {node.output[0] for node in nodes if node.op_type in INTEGER_PRODUCTS}
-
-    expected = dict(values)
-    if wrapping := _channels_near_the_int32_limit(model):
-        separate = _separated(path, {name: values[name] for name in codes})
-        fed = feeds | {name + FED: values[name] for name in codes}
-        for name, in_float in run_onnxruntime(separate, fed, wrapping, fuse=False).items():
-            expected[name] = values[name].copy()
-            expected[name][:, wrapping[name]] = in_float[:, wrapping[name]]
-    return Oracle(values, codes, exact.intersection(codes), expected)
-
-
-def _unshare_initializers(graph):
-    """PyTorch stores equal ones once; ONNX Runtime's exact mode fails on a shared zero point."""
-    literals = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    for node in list(graph.node):
-        if node.op_type == "Identity" and node.input[0] in literals:
-            literals[node.output[0]] = array = literals[node.input[0]]
-            graph.initializer.append(numpy_helper.from_array(array, node.output[0]))
-            graph.node.remove(node)
-        elif node.op_type == "DequantizeLinear" and literals.keys() & node.input[2:]:
-            zero, node.input[2] = literals[node.input[2]], f"{node.output[0]}/own_zero"
-            graph.initializer.append(numpy_helper.from_array(zero, node.input[2]))
+    exact = {node.output[0] for node in nodes if node.op_type in INTEGER_PRODUCTS}.intersection(
+        tensors
+    )
+    wrapping = _layers_near_the_int32_limit(model)
+    for layer in result.layers:
+        if layer.steps is None:
+            assert layer.relative <= 1e-5, layer
+        elif layer.tensor not in wrapping:
+            assert layer.runtime == result.runtime, layer
+            assert layer.steps <= (layer.tensor not in exact), layer
+    return exact
 
 
-def _channels_near_the_int32_limit(model):
-    """By a QDQ convolution's codes. The quantizer gives near-dead channels such biases."""
+def _layers_near_the_int32_limit(model):
+    """The quantizer gives near-dead channels such biases, and ONNX Runtime's sums wrap around."""
     producers = {node.output[0]: node for node in model.graph.node}
     literals = {tensor.name: tensor for tensor in model.graph.initializer}
-    found = {}
+    found = set()
     for node in model.graph.node:
         layer = producers.get(node.input[0]) if node.op_type == "QuantizeLinear" else None
         if not layer or layer.op_type != "Conv" or len(layer.input) < 3:
             continue
         bias = producers.get(layer.input[2])
         if bias and bias.op_type == "DequantizeLinear" and bias.input[0] in literals:
-            large = np.abs(numpy_helper.to_array(literals[bias.input[0]]).astype(np.int64)) > 2**30
-            if large.any():
-                found[node.output[0]] = large
+            codes = numpy_helper.to_array(literals[bias.input[0]]).astype(np.int64)
+            if np.abs(codes).max() > 2**30:
+                found.add(node.output[0])
     return found
-
-
-def _make_activations_unsigned(model, codes):
-    """Adds 128 to the int8 codes between a Q and its DQs, and returns their names.
-
-    ONNX Runtime does the same to reach its integer kernels, but not to codes that are outputs.
-    """
-    graph, shifted = model.graph, []
-    literals = {tensor.name: tensor for tensor in graph.initializer}
-    literals |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-    for node in graph.node:
-        if node.op_type != "QuantizeLinear" or node.output[0] not in codes:
-            continue
-        pair = [node, *(reader for reader in graph.node if node.output[0] in reader.input)]
-        if any(n.op_type != "DequantizeLinear" for n in pair[1:]) or len(node.input) < 3:
-            continue
-        if literals[node.input[2]].data_type != onnx.TensorProto.INT8:
-            continue
-        shifted.append(node.output[0])
-        for each in pair:
-            zero = numpy_helper.to_array(literals[each.input[2]]).view(np.uint8) ^ np.uint8(128)
-            each.input[2] = f"{each.output[0]}/unsigned_zero"
-            graph.initializer.append(numpy_helper.from_array(np.asarray(zero), each.input[2]))
-    kept = [value for value in graph.value_info if value.name not in shifted]
-    graph.ClearField("value_info")
-    graph.value_info.extend(kept)
-    return shifted
-
-
-def _separated(path, codes):
-    """The model with independent layers: each of `codes` is read from a new input like it."""
-    model = onnx.load(path)
-    for node in model.graph.node:
-        node.input[:] = [name + FED if name in codes else name for name in node.input]
-    for name, array in codes.items():
-        element = helper.np_dtype_to_tensor_dtype(array.dtype)
-        model.graph.input.append(helper.make_tensor_value_info(name + FED, element, array.shape))
-    return model
-
-
-def compile_layers(path, oracle, folder, **options):
-    """One library that holds every layer."""
-    codes = {name: oracle.values[name] for name in oracle.codes}
-    onnx.save(_separated(path, codes), folder / "layers.onnx")
-    qcompile.compile(
-        folder / "layers.onnx", folder / "layers.so", outputs=list(oracle.values), **options
-    )
-    return qcompile.load(folder / "layers.so", threads=1)
-
-
-def run_layers(layers, feeds, values):
-    known = feeds | {name + FED: array for name, array in values.items()}
-    return layers.run({port.name: known[port.name] for port in layers.inputs})
-
-
-def run_in_sequence(layers, feeds, oracle):
-    """Feeds the layers their own results. Each round settles at least one more of them."""
-    values = oracle.values
-    for _ in range(len(oracle.values) + 1):
-        previous, values = values, run_layers(layers, feeds, values)
-        if all(np.array_equal(values[name], previous[name]) for name in oracle.codes):
-            break
-    return values
-
-
-def wrong_layers(layers, feeds, oracle):
-    """What is wrong, by tensor: any difference where the oracle is exact, or one over a step."""
-    faults = {}
-    for name, found in run_layers(layers, feeds, oracle.values).items():
-        expected = oracle.expected[name]
-        assert (found.shape, found.dtype) == (expected.shape, expected.dtype), name
-        distance = np.abs(found.astype(np.float64) - expected)
-        if name in oracle.codes:
-            allowed = int(name not in oracle.exact)
-        else:
-            allowed = 1e-5 * np.abs(expected).max()
-        if not (distance <= allowed).all():
-            faults[name] = f"{np.mean(distance > allowed):.2%} differ, by up to {distance.max():g}"
-    return faults
 
 
 def assert_all_in_integers(report):

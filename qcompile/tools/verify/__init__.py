@@ -38,6 +38,7 @@ def verify(
     preprocessing: Preprocessing | None = None,
     original: str | os.PathLike[str] | None = None,
     min_top1: float = 0,
+    per_layer: bool = False,
     device: str = "local",
     threads: int | None = None,
     page: str | os.PathLike[str] | None = None,
@@ -46,8 +47,9 @@ def verify(
 
     `original` is the float model that `model` was quantized from. It may be given as `model`
     instead, if the quantized file lies beside it or beside the library. With less top-1 agreement
-    than `min_top1`, with the original if there is one, the library fails. `page` is an HTML file
-    to write. A library that differs is a result; what prevents the check is an error.
+    than `min_top1`, with the original if there is one, the library fails. `per_layer` checks
+    the layers even if the outputs are equal. `page` is an HTML file to write. A library that
+    differs is a result; `VerifyError` and the package's other errors mean that it is unchecked.
     """
     provenance = Provenance(Path(library))
     source, floats = _models(Path(model), Path(original) if original else None, provenance)
@@ -55,7 +57,7 @@ def verify(
         raise VerifyError(f"{page} is the library or a model; give the page another name")
     subjects = _subjects(source, provenance.options)
     originals = _subjects(floats, _float_options(provenance.options)) if floats else ()
-    findings = _Findings(every_layer=bool(page))
+    findings = _Findings(every_layer=per_layer or bool(page))
     with open_device(device) as where, tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
         loaded = where.load(library, threads)
         variants, setting = loaded.variants, Setting(where, threads, loaded.level, Path(folder))
@@ -108,7 +110,7 @@ class _Findings:
             return
         if self._every_layer or not check.is_settled:
             own = check.check_layers()
-            self.fault = self.fault or (None if check.is_settled else check.fault(own))
+            self.fault = self.fault or check.fault(own)
             self.covered |= check.cuts.covered_by([layer.tensor for layer in layers])
             for layer in own:
                 self._layers[layer.tensor].append(layer)

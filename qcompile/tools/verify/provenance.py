@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import tvm
 
 from qcompile import graph
 from qcompile.codegen import write_library
-from qcompile.compiler import DEFAULT_THREADS, lower
+from qcompile.compiler import lower
 from qcompile.files import fingerprint
 from qcompile.frontends import ModelOptions
 from qcompile.passes.pipeline import optimize
 from qcompile.runtime import LoadError, describe
+from qcompile.schedules.knobs import Choice
 from qcompile.targets import Gpu, Target
 
 
@@ -24,7 +26,7 @@ class Provenance:
         try:
             recorded = description["options"]
             self.options = ModelOptions(**{f.name: recorded[f.name] for f in fields(ModelOptions)})
-            self._threads, self._source = recorded["threads"], recorded["source"]
+            self._schedules, self._source = recorded["schedules"], recorded["source"]
             self._levels = {level["name"]: _target(level) for level in description["levels"]}
         except (KeyError, TypeError):
             raise LoadError(
@@ -43,7 +45,9 @@ class Provenance:
 
     def lowered(self, module: tvm.IRModule, level: str) -> tvm.IRModule:
         optimized = optimize(module, [], self.options.dequantize)
-        return lower(optimized, self._levels[level], self._threads or DEFAULT_THREADS, [])
+        threads, tuned = itemgetter("threads", "tuned")(self._schedules[level])
+        choices = {workload: Choice(**choice) for workload, choice in tuned.items()}
+        return lower(optimized, self._levels[level], threads, [], choices)
 
     def write(self, lowered: tvm.IRModule, level: str, path: Path) -> Path:
         write_library([lowered], self._levels[level], path)
