@@ -78,7 +78,7 @@ def verify(
         library=str(library),
         device=where.name,
         level=setting.level,
-        runtime=subjects[0].reference.kernels[0],
+        runtime=check.runtime,
         samples=findings.rows,
         random=not inputs,
         outputs=outputs,

@@ -25,7 +25,7 @@ class Original:
         self._floats = floats
         self._inputs = self._paired(floats.inputs, quantized.inputs)
         self._outputs = self._paired(floats.outputs, quantized.outputs)
-        self._session = floats.session(floats.outputs)
+        _, self._session = next(floats.sessions(floats.outputs))
 
     def run(self, inputs: Arrays) -> dict[str, np.ndarray]:
         """Real values, under the names of the quantized model's outputs."""
@@ -43,7 +43,7 @@ class Original:
         floats = self._floats
         tapped = floats.tapped(floats.computed_tensors())
         ports = {port.name: port for port in ports_of(tapped)[1] if port.dtype.kind == "f"}
-        session = floats.session([*ports.values()])
+        _, session = next(floats.sessions([*ports.values()]))
         known = (session(feeds) | feeds for feeds in map(self._feeds, samples))
         first = next(known)
         twins = {cut: twin for cut in cuts.layers if (twin := _twin(cut, chained[0], first))}

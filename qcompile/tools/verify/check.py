@@ -25,7 +25,8 @@ DEEP_SAMPLES = 4
 
 # As shares of a tensor's largest magnitude. Floats may be a quarter of an 8-bit step off.
 _FLOAT_ROUNDING = 1e-3
-_COARSE_ROUNDING = 2e-2
+# Behind a fake-quant with a run-time range: a step, and TensorFlow's coarse eight-bit bias add.
+_COARSE_ROUNDING = 5e-2
 _OTHER_ORDER_OF_SUMS = 1e-5
 
 # Equal outputs prove little if they take fewer values than this, as a saturated softmax does.
@@ -82,6 +83,7 @@ class VariantCheck:
                 f"{provenance.library} was not compiled from {subject.path}: its inputs and "
                 f"outputs are {dict(own)}, and the model's are {dict(theirs)}"
             )
+        self.runtime, self._session = next(subject.sessions(subject.outputs))
 
     @property
     def is_settled(self) -> bool:
@@ -97,8 +99,7 @@ class VariantCheck:
     ) -> int:
         """Adds to the tallies against the model and its float original; returns the rows."""
         subject, rows = self.subject, 0
-        library = self._setting.device.load(self._provenance.library, self._setting.threads)
-        session = subject.session(subject.outputs)
+        library = self._load(self._provenance.library)
         for name, step in steps_of(subject.module).items():
             tallies.setdefault(name, Tally(name, step))
             floats.setdefault(name, Tally(name, step))
@@ -109,7 +110,7 @@ class VariantCheck:
             except ValueError as error:
                 raise VerifyError(f"{sample.names[0]}: the library refuses it: {error}") from None
             found = {port.name: real_values(outputs[port.name], port) for port in self.outputs}
-            results, distance, count = session(inputs), 0.0, len(sample.names)
+            results, distance, count = self._session(inputs), 0.0, len(sample.names)
             for port in subject.outputs:
                 expected = real_values(results[port.name], port)
                 distance = max(distance, tallies[port.name].add(found[port.name], expected, count))
@@ -131,16 +132,13 @@ class VariantCheck:
     def check_layers(self) -> list[LayerCheck]:
         """A layer that one set of kernels finds wrong gets the opinion of the next."""
         checks: dict[Cut, LayerCheck] = {}
-        for kernels in self.subject.reference.kernels:
-            doubted = [
-                cut for cut in self.cuts.layers if cut not in checks or not checks[cut].passed
-            ]
-            if not doubted:
-                break
-            session = self.subject.session([cut.port for cut in self.cuts.layers], kernels)
-            values = [session(call.inputs) for call in self._calls[:DEEP_SAMPLES]]
+        doubted = self.cuts.layers
+        for kernels, session in self.subject.sessions([cut.port for cut in doubted]):
+            library = self._load(self._cuts_library)
             tallies = {cut: Tally(cut.port.name, cut.step) for cut in doubted}
-            for results, expected in zip(self._run_cuts(values), values):
+            for call in progress("checking the layers", self._calls[:DEEP_SAMPLES]):
+                expected = session(call.inputs)
+                results = self.cuts.run(library, self._feeds(call), expected)
                 for cut, tally in tallies.items():
                     own, theirs = results[tally.tensor], expected[tally.tensor]
                     tally.add(real_values(own, cut.port), real_values(theirs, cut.port), rows=0)
@@ -148,6 +146,8 @@ class VariantCheck:
                 found = tally.result()
                 passed = self._is_within_rounding(cut, found)
                 checks[cut] = LayerCheck(**vars(found), op=cut.op, runtime=kernels, passed=passed)
+            if not (doubted := [cut for cut in doubted if not checks[cut].passed]):
+                break
         return list(checks.values())
 
     def fault(self, layers: Sequence[LayerCheck]) -> Fault | None:
@@ -167,7 +167,7 @@ class VariantCheck:
         if chained:
             return None
         fresh = provenance.write(lowered, setting.level, setting.folder / "whole.so")
-        if self._gives_the_outputs(map(self._load(fresh).run, self._feeds())):
+        if self._gives_the_outputs(map(self._load(fresh).run, map(self._feeds, self._calls))):
             return Fault(
                 "each layer is right by itself, but compiled together they give other bits"
             )
@@ -192,15 +192,16 @@ class VariantCheck:
             return provenance.write(lowered, setting.level, setting.folder / "cuts.so")
 
     def _run_cuts(self, fed: Iterable[Arrays]) -> Iterator[Arrays]:
-        library = self._load(self._cuts_library)  # anew, which clears a recurrent state
-        for values, inputs in zip(fed, progress("running the layers", self._feeds())):
-            yield self.cuts.run(library, inputs, values)
+        library = self._load(self._cuts_library)
+        for values, call in zip(fed, progress("running the layers", self._calls)):
+            yield self.cuts.run(library, self._feeds(call), values)
 
     def _load(self, library: Path) -> LoadedModel:
+        """Anew each time, which clears a recurrent state."""
         return self._setting.device.load(library, self._setting.threads)
 
-    def _feeds(self) -> list[Arrays]:
-        return [_recoded(call.inputs, self.subject.inputs, self.inputs) for call in self._calls]
+    def _feeds(self, call: _Call) -> Arrays:
+        return _recoded(call.inputs, self.subject.inputs, self.inputs)
 
     def _gives_the_outputs(self, results: Iterable[Arrays]) -> bool:
         models = {port.name: port for port in self.subject.outputs}

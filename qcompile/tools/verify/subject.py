@@ -1,6 +1,6 @@
 """The part of a model that one variant of a library stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -65,8 +65,8 @@ class Subject:
         inputs = [port.name for port in self.inputs]
         return read_model(self.path, replace(self.options, inputs=inputs, outputs=tensors))[0]
 
-    def session(self, wanted: Sequence[Port], kernels: str | None = None) -> Session:
-        return self.reference.session(kernels or self.reference.kernels[0], self.inputs, wanted)
+    def sessions(self, wanted: Sequence[Port]) -> Iterator[tuple[str, Session]]:
+        return self.reference.sessions(self.inputs, wanted)
 
 
 def is_quantized(module: tvm.IRModule) -> bool:

@@ -41,7 +41,7 @@ class OnnxRuntime(Reference):
 
     def _open(self, kernels: str, inputs: Sequence[Port], wanted: Sequence[Port]) -> Session:
         model = self._part(inputs, [port.name for port in wanted])
-        return open_session(model, fuse=kernels == self.kernels[0])
+        return open_session(model, fuse=kernels != self.kernels[-1])
 
     def _part(self, inputs: Sequence[Port], outputs: Sequence[str]) -> onnx.ModelProto:
         source, given = self._graph, {port.name for port in inputs}
@@ -71,10 +71,7 @@ def open_session(model: onnx.ModelProto, fuse: bool, save_as: str = "") -> Sessi
     runs as written. `save_as` is a path for the graph that ONNX Runtime runs in the end.
     """
     runtime, names = _runtime(), [output.name for output in model.graph.output]
-    shifted = set()
-    if fuse:
-        _unshare_zero_points(model.graph)
-        shifted = _make_activations_unsigned(model.graph)
+    shifted = _make_codes_unsigned(model.graph) if fuse else set()
     _make_products_unsigned(model)
     options, levels = runtime.SessionOptions(), runtime.GraphOptimizationLevel
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -100,50 +97,43 @@ def _runtime() -> ModuleType:
     return imported("onnxruntime", "ONNX Runtime", "onnxruntime")
 
 
-def _unshare_zero_points(graph: onnx.GraphProto) -> None:
-    """PyTorch stores equal ones once; ONNX Runtime's exact mode fails on a shared zero point."""
-    literals = {tensor.name: tensor for tensor in graph.initializer}
+def _make_codes_unsigned(graph: onnx.GraphProto) -> set[str]:
+    """Adds 128 to int8 codes that are constant or go from a Q to DQs. Returns the latter's names.
 
-    def add_copy(name: str, original: str) -> str:
-        literals[name] = graph.initializer.add()
-        literals[name].CopyFrom(literals[original])
-        literals[name].name = name
-        return name
-
-    for node in list(graph.node):
-        if node.op_type == "Identity" and node.input[0] in literals:
-            add_copy(node.output[0], node.input[0])
-            graph.node.remove(node)
-        elif node.op_type == "DequantizeLinear" and literals.keys() & node.input[2:]:
-            node.input[2] = add_copy(f"{node.output[0]}/own_zero", node.input[2])
-
-
-def _make_activations_unsigned(graph: onnx.GraphProto) -> set[str]:
-    """Adds 128 to the int8 codes between a Q and its DQs, and returns their names.
-
-    ONNX Runtime does the same to reach its integer kernels, but not to codes that are outputs.
+    ONNX Runtime would too, but it skips codes that are outputs, and fails on shared constants.
     """
     literals = {tensor.name: tensor for tensor in graph.initializer}
-    literals |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-    signed = {name for name, t in literals.items() if t.data_type == onnx.TensorProto.INT8}
     readers, shifted = defaultdict(list), set()
     for node in graph.node:
         for name in values_read_by(node):
             readers[name].append(node)
+        if node.op_type == "Constant":
+            literals[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in literals:
+            literals[node.output[0]] = literals[node.input[0]]
+    signed = {name for name, t in literals.items() if t.data_type == onnx.TensorProto.INT8}
+
+    def shift(node: onnx.NodeProto, position: int) -> None:
+        codes = numpy_helper.to_array(literals[node.input[position]]).view(np.uint8) ^ np.uint8(128)
+        node.input[position] = f"{node.output[0]}/unsigned{position}"
+        graph.initializer.append(numpy_helper.from_array(np.asarray(codes), node.input[position]))
+
     for node in graph.node:
-        if node.op_type != "QuantizeLinear" or node.input[0] in literals:
+        if not signed.intersection(node.input[2:3]):
             continue
-        pair = [node, *readers[node.output[0]]]
-        if (
-            all(each.op_type == "DequantizeLinear" for each in pair[1:])
-            and all(signed.intersection(each.input[2:]) for each in pair)
-            and not any(a.name == "output_dtype" and a.i for a in node.attribute)
-        ):
-            shifted.add(node.output[0])
-            for each in pair:
-                zero = numpy_helper.to_array(literals[each.input[2]]).view(np.uint8) ^ np.uint8(128)
-                each.input[2] = f"{each.output[0]}/unsigned_zero"
-                graph.initializer.append(numpy_helper.from_array(np.asarray(zero), each.input[2]))
+        if node.op_type == "DequantizeLinear" and node.input[0] in signed:
+            shift(node, 0)
+            shift(node, 2)
+        elif node.op_type == "QuantizeLinear":
+            own = readers[node.output[0]]
+            typed = any(each.name == "output_dtype" and each.i for each in node.attribute)
+            if not typed and all(
+                each.op_type == "DequantizeLinear" and signed.intersection(each.input[2:])
+                for each in own
+            ):
+                shifted.add(node.output[0])
+                for each in node, *own:
+                    shift(each, 2)
     for value in *graph.value_info, *graph.output:
         if value.name in shifted and value.HasField("type"):
             value.type.tensor_type.elem_type = onnx.TensorProto.UINT8

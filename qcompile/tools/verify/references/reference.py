@@ -41,10 +41,19 @@ class Reference(ABC):
     @abstractmethod
     def _open(self, kernels: str, inputs: Sequence[Port], wanted: Sequence[Port]) -> Session: ...
 
-    def session(self, kernels: str, inputs: Sequence[Port], wanted: Sequence[Port]) -> Session:
-        """Computes the `wanted` tensors. A recurrent model's state lasts from call to call."""
-        with _failing_as(kernels):
-            return _failing_as(kernels)(self._open(kernels, inputs, wanted))
+    def sessions(
+        self, inputs: Sequence[Port], wanted: Sequence[Port]
+    ) -> Iterator[tuple[str, Session]]:
+        """One for each of `kernels` that loads the model. A state lasts from call to call."""
+        for kernels in self.kernels:
+            try:
+                with _failing_as(kernels):
+                    session = self._open(kernels, inputs, wanted)
+            except VerifyError:
+                if kernels == self.kernels[-1]:
+                    raise
+            else:
+                yield kernels, _failing_as(kernels)(session)
 
 
 def imported(module: str, runtime: str, extra: str) -> ModuleType:

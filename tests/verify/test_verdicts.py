@@ -1,0 +1,108 @@
+"""Right libraries pass, wrong ones fail at the right layer, and the rest is an error."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import qcompile
+from qcompile.cli import main
+from qcompile.frontends.onnx.converters import CONVERTERS
+from qcompile.tools.verify.differences import Tally
+from tests.onnx_models import random_array, run_onnxruntime
+from tests.verify.conftest import compiled, save_network, weights
+
+pytestmark = pytest.mark.xdist_group("verify")
+
+
+def test_a_right_library_passes_though_its_outputs_differ(network, succeeds, tmp_path):
+    (model, library), x = network, random_array(np.random.default_rng(1), (6, 1, 16, 12, 12))
+    np.save(tmp_path / "x.npy", x)
+    result = json.loads(succeeds("verify", model, library, tmp_path / "x.npy", "--json"))
+
+    found = np.concatenate([qcompile.load(library)(row) for row in x])
+    expected = run_onnxruntime(model, {"x": x[:, 0]})["scores"]
+    (output,) = result["outputs"]
+    assert output["largest"] == pytest.approx(np.abs(found - expected).max(), rel=1e-2)
+    assert output["largest"] > 1e-4
+    assert output["top1"] == np.mean(found.argmax(1) == expected.argmax(1))
+    assert (result["passed"], result["samples"], result["first_bad_layer"]) == (True, 6, None)
+    layers = {layer["tensor"]: (layer["op"], layer["steps"]) for layer in result["layers"]}
+    assert layers["first_quantized"] == ("Conv", 1)
+    assert layers["gate_quantized"] == ("Sigmoid", 0)
+
+
+def test_a_layer_that_the_compiler_gets_wrong_is_named(network, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(CONVERTERS, "Sigmoid", CONVERTERS["HardSigmoid"])
+    model = shutil.copy(network[0], tmp_path / "model.onnx")
+    assert main(["verify", str(model), str(compiled(model))]) == 3
+    printed = capsys.readouterr().out
+    assert " 1 wrong" in printed
+    assert printed.splitlines()[-1].startswith("DIFFERS: the layer 'gate_quantized' (Sigmoid) is ")
+
+
+@pytest.mark.parametrize("other", [{"changed": "second"}, {"scales": {"second": 0.021}}])
+def test_a_library_of_another_model_fails_where_they_part(network, tmp_path, other):
+    result = qcompile.verify(save_network(tmp_path / "other.onnx", **other), network[1])
+    assert all(layer.passed for layer in result.layers)
+    assert not result
+    assert result.first_bad_layer == "second_quantized"
+
+
+def test_a_damaged_weight_is_found(network, tmp_path):
+    content = bytearray(network[1].read_bytes())
+    content[content.index(weights()["third"].astype(np.int8).tobytes()) + 77] ^= 0x40
+    (tmp_path / "damaged.so").write_bytes(content)
+    result = qcompile.verify(network[0], tmp_path / "damaged.so")
+    assert (result.passed, result.first_bad_layer) == (False, "third_quantized")
+
+
+def test_the_float_original_ranks_a_badly_scaled_layer_first(network, tmp_path, succeeds, fails):
+    floats = save_network(tmp_path / "float.onnx", quantized=False)
+    library = compiled(save_network(tmp_path / "coarse.onnx", scales={"third": 0.9}))
+    result = qcompile.verify(floats, library)
+    assert result.passed
+    assert result.model == str(tmp_path / "coarse.onnx")
+    worst, *others = result.accuracy.layers
+    assert (worst.tensor, worst.op) == ("third_quantized", "Conv")
+    # Rounding to a step of 0.9 leaves an error of 0.9 / sqrt(12).
+    x = np.float32(np.random.default_rng(0).uniform(-3.84, 3.81, (4, 16, 12, 12)))
+    values = run_onnxruntime(floats, {"x": x}, ["third"])["third"]
+    assert worst.added == pytest.approx(0.9 / np.sqrt(12 * np.mean(values**2)), rel=0.1)
+    assert all(layer.added < worst.added / 5 for layer in others if layer.tensor != "scores")
+
+    (tmp_path / "elsewhere").mkdir()
+    moved = (tmp_path / "coarse.onnx").rename(tmp_path / "elsewhere" / "coarse.onnx")
+    assert "--original" in fails("verify", floats, library)
+    assert "adds most error" in succeeds("verify", moved, library, "--original", floats)
+
+
+def test_too_little_agreement_fails(network, tmp_path):
+    other = save_network(tmp_path / "float.onnx", quantized=False, changed="third")
+    x = np.random.default_rng(0).uniform(-3, 3, (50, 16, 1, 1)) * np.ones((12, 12))
+    np.save(tmp_path / "x.npy", x := np.float32(x))
+    found = np.concatenate([qcompile.load(network[1])(row[None]) for row in x])
+    share = np.mean(found.argmax(1) == run_onnxruntime(other, {"x": x})["scores"].argmax(1))
+    assert share < 0.99
+    result = qcompile.verify(*network, tmp_path / "x.npy", original=other, min_top1=0.99)
+    assert (result.passed, result.accuracy.outputs[0].top1) == (False, share)
+    assert "top-1" in result.reason
+
+
+def test_what_cannot_be_checked_is_an_error(network, tmp_path, fails, monkeypatch):
+    model, library = network
+    assert "No such file" in fails("verify", tmp_path / "missing.onnx", library)
+    assert "not a qcompile library" in fails("verify", model, model)
+    assert "was not compiled from" in fails("verify", "examples/shapes_qdq.onnx", library)
+    assert "another name" in fails("verify", model, library, "--page", model)
+    assert "from 0 to 1" in fails("verify", model, library, "--min-top1", "98", status=2)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "qcompile[onnxruntime]" in fails("verify", model, library)
+
+
+def test_nan_equals_only_nan():
+    expected = np.array([1, np.nan, np.inf])
+    assert Tally("x", None).add(expected.copy(), expected) == 0
+    assert Tally("x", None).add(np.array([1, 2, np.inf]), expected) == np.inf
