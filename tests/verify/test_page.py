@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("verify")
 NAMES = {
     "first": "</script><script>document.title = 'taken'</script>",
     "second": "\"><img src=x onerror='document.title = 1'> &amp; $title",
-    "third": "два\nслоя 层",
+    "third": "第三层\nλήξη",
 }
 
 # Uses the page as a reader would, and leaves what it saw in the document.
@@ -34,7 +34,7 @@ seen.blocks = all("svg a").map(a => [document.querySelector(a.getAttribute("href
 seen.overflow = document.documentElement.scrollWidth > innerWidth;
 heads.find(head => head.textContent == "Added").click();
 seen.sorted = table();
-all("input")[0].value = "СЛОЯ";
+all("input")[0].value = "Λή";
 all("input")[0].dispatchEvent(new Event("input"));
 seen.filtered = table();
 seen.requests = performance.getEntriesByType("resource").length;

@@ -10,6 +10,7 @@ import pytest
 import qcompile
 from qcompile.cli import main
 from qcompile.frontends.onnx.converters import CONVERTERS
+from qcompile.runtime import _read_section
 from qcompile.tools.verify.differences import Tally
 from tests.onnx_models import random_array, run_onnxruntime
 from tests.verify.conftest import compiled, save_network, weights
@@ -57,6 +58,16 @@ def test_a_damaged_weight_is_found(network, tmp_path):
     (tmp_path / "damaged.so").write_bytes(content)
     result = qcompile.verify(network[0], tmp_path / "damaged.so")
     assert (result.passed, result.first_bad_layer) == (False, "third_quantized")
+
+
+def test_a_library_that_crashes_ends_in_a_message(network, tmp_path, fails):
+    content = bytearray(network[1].read_bytes())
+    with network[1].open("rb") as file:
+        code = _read_section(file, ".text")
+    start = content.index(code)
+    content[start : start + len(code)] = bytes([0xFF]) * len(code)  # no instruction on x86 or ARM
+    (tmp_path / "damaged.so").write_bytes(content)
+    assert "ended early" in fails("verify", network[0], tmp_path / "damaged.so")
 
 
 def test_the_float_original_ranks_a_badly_scaled_layer_first(network, tmp_path, succeeds, fails):

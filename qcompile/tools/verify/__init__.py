@@ -10,6 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from qcompile.devices import open_device
+from qcompile.devices.child import Child
 from qcompile.errors import VerifyError
 from qcompile.files import replacing
 from qcompile.frontends import ModelOptions, read_model
@@ -58,7 +59,9 @@ def verify(
     subjects = _subjects(source, provenance.options)
     originals = _subjects(floats, _float_options(provenance.options)) if floats else ()
     findings = _Findings(every_layer=per_layer or bool(page))
-    with open_device(device) as where, tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
+    # In a process of its own, since a damaged library may crash.
+    where = Child(device, None) if device == "local" else open_device(device)
+    with where, tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
         loaded = where.load(library, threads)
         variants, setting = loaded.variants, Setting(where, threads, loaded.level, Path(folder))
         given = Samples(inputs, [ports for ports, _ in variants], preprocessing) if inputs else None
