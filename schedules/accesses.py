@@ -36,13 +36,15 @@ class Access:
 
 
 def accesses_of(body: tirx.Stmt) -> list[Access]:
+    """All but those of tables, which take their index from an element however it was found."""
     found: list[Access] = []
     notes = [
         (ir.TensorLoad, lambda load: found.append(Access(load.source, list(load.indices)))),
         (tirx.BufferStore, lambda store: found.append(Access(store.buffer, list(store.indices)))),
     ]
     tvm_ffi.structural_walk(body, notes)
-    return found
+    positions = variables_in(body)
+    return [each for each in found if each.indices[1:] or positions & counted_in(*each.indices)]
 
 
 def tested_in(body: tirx.Stmt) -> set[ir.Var]:
@@ -57,7 +59,7 @@ def tested_in(body: tirx.Stmt) -> set[ir.Var]:
     return tested
 
 
-def counted_in(value: ir.Expr) -> set[ir.Var]:
-    """The variables that `value` uses other than to find an element."""
+def counted_in(*values: ir.Expr) -> set[ir.Var]:
+    """The variables that `values` use other than to find an element."""
     blank = [(ir.TensorLoad, lambda load: tirx.Var("element", load.ty))]
-    return variables_in(tvm_ffi.structural_map(value, blank, order="pre"))
+    return variables_in(*(tvm_ffi.structural_map(value, blank, order="pre") for value in values))

@@ -89,7 +89,7 @@ def _in_strips(loop: tirx.For) -> tirx.Stmt:
     }
 
     def is_tiled(access: Access) -> bool:
-        return access.buffer in sums or access.stride(row) > 1
+        return access.buffer in sums or (access.stride(row) or 0) > 1
 
     def from_tile(load: ir.TensorLoad) -> ir.Expr:
         access = Access(load.source, list(load.indices))

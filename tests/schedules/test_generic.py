@@ -148,6 +148,7 @@ def short_rows():
         of_arrays(lambda x: op.sum(x, 0), floats(4, 9, 7)),
         of_arrays(lambda x: ops.lookup(x, table), RNG.permutation(316).astype("uint8")),
         of_arrays(lambda x: ops.lookup(x, table), bytes_(30).astype("int8")),
+        of_arrays(lambda x, y: ops.lookup(op.add(x, y), table), bytes_(70, 3), bytes_(3)),
     ]
 
 
