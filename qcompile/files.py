@@ -4,10 +4,13 @@ import errno
 import hashlib
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from qcompile.errors import CompileError
 
 
 @contextmanager
@@ -34,3 +37,14 @@ def fingerprint(path: Path) -> dict[str, object]:
     """What a library records of its model, to know it again under any name."""
     with path.open("rb") as file:
         return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """An OSError is blamed on it, since it is often on another disk than the user's files."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
+            yield Path(name)
+    except OSError as error:
+        where = tempfile.tempdir or "TMPDIR"
+        raise CompileError(f"cannot write temporary files in {where}: {error.strerror}") from None

@@ -1,7 +1,6 @@
 """Builds a library and its header from lowered modules."""
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from qcompile.codegen.plan import Plan, make_plan
 from qcompile.codegen.probes import probes_for
 from qcompile.codegen.program import Program
 from qcompile.errors import CompileError
-from qcompile.files import replacing
+from qcompile.files import replacing, temporary_folder
 from qcompile.layers import encode_layers
 from qcompile.progress import progress
 from qcompile.runtime import INTERFACE_SYMBOL
@@ -59,23 +58,22 @@ def write_library(
     programs = [Program(variants[i : i + count], constants) for i in range(0, len(variants), count)]
     header = sources.header(programs[0], target, prefix).encode()
     try:
-        with (
-            replacing(path, path.with_suffix(".h")) as (library_file, header_file),
-            tempfile.TemporaryDirectory(prefix="qcompile-") as folder_name,
-        ):
-            folder = Path(folder_name)
-            constant_bytes = _write_constants(constants, folder / "constants.bin")
-            with ThreadPoolExecutor(_build_threads()) as pool:
-                write_objects = _BACKENDS[type(target.levels[0])]
-                plans, objects = write_objects(programs, target, folder, pool)
-            described = sources.description(plans, constant_bytes, target, prefix, options or {})
-            (folder / "description.json").write_text(described)
-            layers = {plan.target.name: [run.layers for run in plan.runs] for plan in plans}
-            (folder / "layers.bin").write_bytes(encode_layers(layers))
-            (folder / "model.h").write_bytes(header)
-            (folder / "model.c").write_text(sources.tables(plans, target, prefix))
-            exports = [INTERFACE_SYMBOL, *sources.exported_names(prefix)]
-            library = toolchain.link(target.triple, ["model.c", *objects], exports, folder)
+        with replacing(path, path.with_suffix(".h")) as (library_file, header_file):
+            with temporary_folder() as folder:
+                constant_bytes = _write_constants(constants, folder / "constants.bin")
+                with ThreadPoolExecutor(_build_threads()) as pool:
+                    write_objects = _BACKENDS[type(target.levels[0])]
+                    plans, objects = write_objects(programs, target, folder, pool)
+                described = sources.description(
+                    plans, constant_bytes, target, prefix, options or {}
+                )
+                (folder / "description.json").write_text(described)
+                layers = {plan.target.name: [run.layers for run in plan.runs] for plan in plans}
+                (folder / "layers.bin").write_bytes(encode_layers(layers))
+                (folder / "model.h").write_bytes(header)
+                (folder / "model.c").write_text(sources.tables(plans, target, prefix))
+                exports = [INTERFACE_SYMBOL, *sources.exported_names(prefix)]
+                library = toolchain.link(target.triple, ["model.c", *objects], exports, folder)
             library_file.write(library)
             header_file.write(header)
     except OSError as error:

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
@@ -12,6 +11,7 @@ from pathlib import Path
 from qcompile.codegen.cache import cached, key_of
 from qcompile.codegen.sources import C_FOLDER
 from qcompile.errors import CompileError
+from qcompile.files import temporary_folder
 
 GLIBC = "2.17"
 CPU_RUNTIME = tuple(sorted(source.name for source in C_FOLDER.glob("*.c")))
@@ -47,10 +47,10 @@ def _built(triple: str, text: str, options: Sequence[str]) -> bytes:
     """What Zig makes of C that includes only the system's files and the runtime's."""
 
     def build() -> bytes:
-        with tempfile.TemporaryDirectory(prefix="qcompile-") as name:
-            Path(name, "main.c").write_text(text, encoding="utf-8")
-            _cc(triple, [*options, "-D_GNU_SOURCE", "main.c", "-o", "main.o"], Path(name))
-            return Path(name, "main.o").read_bytes()
+        with temporary_folder() as folder:
+            (folder / "main.c").write_text(text, encoding="utf-8")
+            _cc(triple, [*options, "-D_GNU_SOURCE", "main.c", "-o", "main.o"], folder)
+            return (folder / "main.o").read_bytes()
 
     included = (path.read_bytes() for path in sorted(C_FOLDER.rglob("*.[ch]")))
     return cached(key_of(_SOURCE, version("ziglang"), triple, text, *options, *included), build)
