@@ -10,6 +10,7 @@ import os
 import platform
 import struct
 import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int, c_void_p
 from dataclasses import dataclass
@@ -83,7 +84,13 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{path}: the library has format {version}, and this "
             f"qcompile reads up to {FORMAT_VERSION}; upgrade it"
         )
+    if "crc32" in description and description.pop("crc32") != checksum_of(description):
+        raise LoadError(f"{path}: the library is truncated or damaged")
     return description
+
+
+def checksum_of(description: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(description).encode())
 
 
 def read_json(path: str | os.PathLike[str], section: str, decode: Callable[[bytes], bytes]) -> Any:

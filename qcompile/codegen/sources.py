@@ -13,7 +13,7 @@ from qcompile.codegen.plan import Plan, Routine, Step
 from qcompile.codegen.program import Program, Variant
 from qcompile.errors import CompileError
 from qcompile.layers import LAYERS_SECTION
-from qcompile.runtime import DESCRIPTION_SECTION, FORMAT_VERSION, Port
+from qcompile.runtime import DESCRIPTION_SECTION, FORMAT_VERSION, Port, checksum_of
 from qcompile.targets import Profile
 
 C_FOLDER = Path(__file__).parent / "c"
@@ -48,31 +48,30 @@ def description(
     def described(ports: list[Port]) -> list[dict[str, object]]:
         return [asdict(port) | {"dtype": port.dtype.name} for port in ports]
 
-    return json.dumps(
-        {
-            "format_version": FORMAT_VERSION,
-            "name": prefix,
-            "target": {"name": target.name, "triple": target.triple},
-            "options": dict(options),
-            "variants": [
-                {"inputs": described(variant.inputs), "outputs": described(variant.outputs)}
-                for variant in plans[0].program.variants
-            ],
-            "constant_bytes": constant_bytes,
-            "levels": [
-                {
-                    "name": plan.target.name,
-                    "requires": plan.target.requires,
-                    "profile": asdict(plan.target),
-                    "packed_bytes": plan.packed_bytes,
-                    "arena_bytes": plan.arena_bytes,
-                    "thread_bytes": plan.thread_bytes,
-                    "kernels": len(plan.program.functions),
-                }
-                for plan in plans
-            ],
-        }
-    )
+    fields = {
+        "format_version": FORMAT_VERSION,
+        "name": prefix,
+        "target": {"name": target.name, "triple": target.triple},
+        "options": dict(options),
+        "variants": [
+            {"inputs": described(variant.inputs), "outputs": described(variant.outputs)}
+            for variant in plans[0].program.variants
+        ],
+        "constant_bytes": constant_bytes,
+        "levels": [
+            {
+                "name": plan.target.name,
+                "requires": plan.target.requires,
+                "profile": asdict(plan.target),
+                "packed_bytes": plan.packed_bytes,
+                "arena_bytes": plan.arena_bytes,
+                "thread_bytes": plan.thread_bytes,
+                "kernels": len(plan.program.functions),
+            }
+            for plan in plans
+        ],
+    }
+    return json.dumps(fields | {"crc32": checksum_of(fields)})
 
 
 def header(program: Program, target: Profile, prefix: str) -> str:

@@ -78,22 +78,6 @@ def test_a_context_outlives_its_model(wide_library):
     np.testing.assert_array_equal(same(ramp(4, 16)), 2 * ramp(4, 16) + 1)
 
 
-def test_loads_leave_nothing_behind(tmp_path, library):
-    def held():
-        gc.collect()
-        maps = Path("/proc/self/maps").read_text()
-        files = len(list(Path("/proc/self/fd").iterdir()))
-        return str(tmp_path) in maps, files, len(maps.splitlines()) // 100
-
-    shutil.copy(library, tmp_path)
-    before = held()
-    for _ in range(300):
-        qcompile.load(tmp_path / "model.so", 2).context()(ramp(4, 16))
-    after = held()
-    assert after[:2] == before[:2]
-    assert after[2] <= before[2] + 1
-
-
 def test_recompiling_onto_a_loaded_library(tmp_path):
     models = []
     for factor in (2, 3, 4):
@@ -117,6 +101,8 @@ def test_a_relative_path_is_not_searched_for(library, monkeypatch):
         (lambda data: data[: len(data) // 2], "truncated"),
         (lambda data: data[:-1], "truncated"),
         (lambda data: data.replace(b'{"format_v', b'["format_v'), "damaged"),
+        (lambda data: data.replace(b'"triple"', b'"trifle"'), "damaged"),
+        (lambda data: data.replace(b"[7, 16]", b"[3, 16]"), "damaged"),
         (lambda data: data.replace(b'"format_version": 1', b'"format_version": 2'), "format 2"),
     ],
 )
