@@ -98,6 +98,11 @@ class Tensor:
             raise CompileError(f"an input has shape {list(self.shape)}, but needs {needed} axes")
         return self
 
+    def expect_numbers(self) -> Tensor:
+        if self.dtype == "bool":
+            raise CompileError("an input is bool, but must hold numbers")
+        return self
+
     def expect(self, *dtypes: str) -> Tensor:
         if self.dtype not in dtypes:
             raise CompileError(f"an input is {self.dtype}, but must be {' or '.join(dtypes)}")
@@ -126,6 +131,8 @@ class Tensor:
         _check_alike(operands)
         check_broadcast(operands)
         self.expect(*_OPERAND_TYPES.get(name, [self.dtype]))
+        if name not in _OPERAND_TYPES and name not in ("equal", "not_equal"):
+            self.expect_numbers()
         values = [operand.value for operand in operands]
         known = all(value is not None for value in values)
         exact = _EXACT_ON_FLOATS if self.dtype == "float32" else ()
@@ -194,7 +201,7 @@ class Tensor:
             return self
         if not all(self.shape[axis] for axis in reduced):
             raise CompileError(f"it reduces an empty axis of {list(self.shape)}")
-        return self.call(getattr(relax.op, name), reduced, bool(keepdims))
+        return self.expect_numbers().call(getattr(relax.op, name), reduced, bool(keepdims))
 
     def reshape(self, *shape: int) -> Tensor:
         """One extent may be -1."""

@@ -55,6 +55,8 @@ def _shift_count(count: ir.Expr) -> ir.Expr:
 
 
 def _negative(x: ir.Expr) -> ir.Expr:
+    if scalar_type(x).startswith("uint"):
+        return ~x + _like(x, 1)  # TVM takes an unsigned 0 - x for 0
     return transcendental.negative(x) if _is_float(x) else _like(x, 0) - x
 
 

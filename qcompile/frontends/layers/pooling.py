@@ -25,7 +25,7 @@ def with_partial_windows(window: Window, image: Pair) -> Window:
 def max_pool(x: Tensor, window: Window) -> Tensor:
     window.output_size(*x.shape[1:3])  # Relax would accept a window larger than the image
     geometry = window.size, window.strides, window.padding, window.dilation
-    return x.call(relax.op.nn.max_pool2d, *geometry, layout="NHWC")
+    return x.expect_numbers().call(relax.op.nn.max_pool2d, *geometry, layout="NHWC")
 
 
 def average_pool(x: Tensor, window: Window, counted: tuple[int, ...] = (0, 0, 0, 0)) -> Tensor:

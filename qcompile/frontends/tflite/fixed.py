@@ -50,7 +50,7 @@ class Multiplier(NamedTuple):
         return np.minimum(self.fraction + 2**15 >> 16, 2**15 - 1)
 
     def term(self, zero: int, lift: int) -> Term:
-        return Term(zero, lift + int(self.lift), int(self.fraction), int(self.shift))
+        return Term(zero, min(lift + int(self.lift), 31), int(self.fraction), int(self.shift))
 
 
 def q(integer_bits: int, real: float) -> int:

@@ -1,5 +1,6 @@
 """An operator as its converter sees it, and the tables of converters."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -111,7 +112,10 @@ class Node:
         return str(self.option("fused_activation_function", "NONE"))
 
     def option(self, name: str, default: Any = 0) -> Any:
-        return self.operator.options.get(name, default)
+        value = self.operator.options.get(name, default)
+        if isinstance(value, float) and math.isnan(value):
+            raise CompileError(f"its option {name} is NaN")
+        return value
 
     def optional(self, index: int) -> Tensor | None:
         return self.inputs[index] if index < len(self.inputs) else None

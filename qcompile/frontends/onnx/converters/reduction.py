@@ -54,7 +54,7 @@ def _reduce(node: Node) -> Tensor:
 
 @converts("ArgMax", "ArgMin")
 def _position_of_extreme(node: Node) -> Tensor:
-    x = node.input()
+    x = node.input().expect_numbers()
     axis, keep = x.axis(node.attribute("axis", 0)), bool(node.attribute("keepdims", 1))
     op = getattr(relax.op, node.op.lower())
     if not node.attribute("select_last_index", 0):

@@ -111,7 +111,7 @@ def _resize_axis(node: Node, x: Tensor, axis: _Axis, mode: str, at: np.ndarray) 
 def _resize(node: Node) -> Tensor:
     x, transformation = node.input(), _transformation(node)
     mode = node.choice("mode", "nearest", ("nearest", "linear", "cubic"))
-    y = x if mode == "nearest" else x.astype("float32")
+    y = x if mode == "nearest" else x.expect_numbers().astype("float32")
     inside = np.array(True)
     for axis in reversed(_axes(node)):
         if axis.scale == 1 and axis.region == (0, 1):

@@ -187,7 +187,7 @@ def _reduce(node: Node, x: Tensor, axes: Tensor) -> Tensor:
 @converts("ArgMax", "ArgMin")
 def _position(node: Node, x: Tensor, dimension: Tensor) -> Tensor:
     (axis,) = elements(dimension, "dimension", 1)
-    position = x.call(getattr(relax.op, node.op.lower()), x.axis(axis))
+    position = x.expect_numbers().call(getattr(relax.op, node.op.lower()), x.axis(axis))
     return position.astype(node.attribute("output_type", "int64"))
 
 

@@ -45,7 +45,7 @@ def _extreme(node: Node) -> Tensor:
 
 @converts("ARG_MAX", "ARG_MIN")
 def _position(node: Node) -> Tensor:
-    x, axes = node.input(), node.static(1, "axis")
+    x, axes = node.input().expect_numbers(), node.static(1, "axis")
     if len(axes) != 1:
         raise CompileError(f"it needs one axis, not {axes}")
     find = relax.op.argmax if node.op == "ARG_MAX" else relax.op.argmin

@@ -69,7 +69,7 @@ class IntegerCell(Cell):
         return Multiplier.of(operands.by_column(real))
 
     def _limit(self, option: str, of: Encoding) -> int:
-        return int(np.minimum(np.float32(self.node.option(option)) / of.scale, of.limits[1]))
+        return int(np.clip(np.float32(self.node.option(option)) / of.scale, 0, of.limits[1]))
 
     def drive(self, rows: Tensor) -> Tensor:
         x = self.node.encoding()
