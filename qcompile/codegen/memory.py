@@ -8,6 +8,8 @@ from itertools import accumulate
 from qcompile.codegen.stages import ALIGNMENT
 
 RETRIES = 30
+# A try compares each pair of blocks that are live together, so crowded graphs get fewer tries.
+MOST_COMPARISONS = 2_000_000
 
 
 class Space(IntEnum):
@@ -54,7 +56,8 @@ def place_by_lifetime(lifetimes: Mapping[Block, Lifetime]) -> int:
     neighbours, peak = _overlaps(lifetimes)
     order = sorted(lifetimes, key=lambda block: -block.size)
     best: tuple[int, dict[Block, int]] | None = None
-    for _ in range(RETRIES):
+    comparisons = 1 + sum(map(len, neighbours.values()))
+    for _ in range(min(RETRIES, 1 + MOST_COMPARISONS // comparisons)):
         ends = _first_fit(order, neighbours)
         size = max(ends.values(), default=0)
         if best is None or size < best[0]:
