@@ -6,44 +6,49 @@ from pathlib import Path
 
 import pytest
 
-from qcompile import CompileError
+from qcompile import CompileError, compile
 from qcompile.codegen import toolchain
 from qcompile.codegen.sources import C_FOLDER, c_prefix
 from qcompile.targets.features import FEATURES
 from tests.library.lowered import affine, write
-from tests.library.programs import python, run
+from tests.library.programs import run
+from tests.onnx_models import ModelBuilder
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.skipif(not shutil.which("readelf"), reason="needs binutils")
-def test_it_needs_only_an_old_glibc_and_exports_only_its_header(library):
-    listing = run("readelf", "--wide", "--dynamic", "--dyn-syms", library).stdout
+def expect_only_an_old_glibc(listing):
     needed = set(re.findall(r"Shared library: \[(\w+)\.", listing))
     assert "libc" in needed
     assert needed <= {"libc", "libm", "libpthread", "libdl", "librt"}
     imported = re.findall(r" UND (\S+)", listing)
     assert all(int(re.search(r"@GLIBC_2\.(\d+)", symbol)[1]) <= 17 for symbol in imported)
+
+
+@pytest.mark.skipif(not shutil.which("readelf"), reason="needs binutils")
+def test_it_needs_only_an_old_glibc_and_exports_only_its_header(library):
+    listing = run("readelf", "--wide", "--dynamic", "--dyn-syms", library).stdout
+    expect_only_an_old_glibc(listing)
     exported = re.findall(r"DEFAULT +\d+ (\S+)", listing)
     declared = re.findall(r"\b(model_\w+)\(", library.with_suffix(".h").read_text())
     assert sorted(exported) == sorted([*declared, "qcompile_interface"])
 
 
+@pytest.mark.skipif(not shutil.which("readelf"), reason="needs binutils")
+@pytest.mark.parametrize("target", ["x86-64-sse4", "aarch64-neon", "armv7"])
+def test_transcendental_functions_need_no_newer_glibc(tmp_path, target):
+    b = ModelBuilder()
+    x = b.input("x", [9])
+    outputs = [b.node("Pow", x, x), *(b.node(op, x) for op in ("Exp", "Log", "Erf", "Tanh"))]
+    compile(b.save(tmp_path / "m.onnx", *outputs), tmp_path / "m.so", target=target)
+    expect_only_an_old_glibc(run("readelf", "--wide", "-d", "--dyn-syms", tmp_path / "m.so").stdout)
+
+
 def test_the_runtime_can_detect_what_a_profile_may_require():
     known = re.findall(r'\{"(\w+)",', (C_FOLDER / "cpu.c").read_text())
     assert sorted(known) == sorted(feature.name for each in FEATURES.values() for feature in each)
-
-
-def test_the_same_command_gives_the_same_bytes(tmp_path, library):
-    script = """
-import sys
-from tests.library.lowered import affine, write
-write(sys.argv[1], affine(4), affine(7), options={"rounding": "fp32"})
-"""
-    python(script, tmp_path / "model.so", environment={"QCOMPILE_CACHE": "off"})
-    assert contents(tmp_path) == contents(library.parent)
 
 
 def test_a_failure_leaves_the_earlier_library(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Compiles damaged models, each of which must give a clean error or a library that runs.
+"""Compiles damaged files, each of which must give a clean error or a library that runs.
 
 python -m tests.robustness.fuzz onnx --cases 10000
 """
@@ -6,6 +6,7 @@ python -m tests.robustness.fuzz onnx --cases 10000
 import argparse
 import faulthandler
 import gc
+import logging
 import multiprocessing
 import random
 import resource
@@ -27,22 +28,27 @@ import qcompile
 from qcompile import compiler
 from qcompile.codegen import toolchain
 from qcompile.codegen.sources import C_FOLDER
+from qcompile.frontends import read_model
 from qcompile.graph import SIGNATURE, bindings_of, dtype_of, op_name, shape_of, signature_of
+from qcompile.records import choices_for, latest_threads, read_records
 from tests.onnx_models import random_array
 from tests.reference import OPS, evaluate
 from tests.robustness import mutations, seeds
+from tests.tuning.conftest import save_model
+from tests.tuning.test_records import HOST, POINTWISE
 
 FORMATS = {
     "onnx": lambda: mutations.Onnx(seeds.onnx_seeds()),
     "tflite": lambda: mutations.Tflite(seeds.tflite_seeds()),
     "graphdef": lambda: mutations.GraphDef(seeds.graphdef_seeds()),
+    "records": lambda: mutations.Records(seeds.records_seeds()),
 }
 CPU_SECONDS = 20
 SPARE_MEMORY = 2**31
 
 
 class Repeat(BaseException):
-    """The optimized graph is one that has already been built and run."""
+    """The case comes to the same as an earlier one, which was built and run."""
 
 
 def cap_memory(spare=SPARE_MEMORY):
@@ -112,38 +118,57 @@ def fingerprint(graph):
     return tvm_ffi.structural_hash(graph["main"].without_attr(SIGNATURE)), repr(encodings)
 
 
-def attempt(path, options, built):
-    """The outcome, a detail of it, and the fingerprints of graphs that are now known to work."""
-    optimize, keys, graphs = compiler.optimize, [], []
+class Trial:
+    """One case. `known` has the keys of earlier cases that ran, and `keys` gathers its own."""
 
-    def expect_new(*key):
-        keys.append(key)
-        if key in built:
+    def __init__(self, path, known):
+        self.path, self.known, self.keys = path, known, []
+
+    def expect_new(self, *key):
+        self.keys.append(key)
+        if key in self.known:
             raise Repeat
 
-    def optimize_once(source, *arguments, **more):
-        expect_new(fingerprint(source), options.get("dequantize", False))
-        graphs.append(optimize(source, *arguments, **more))
-        expect_new(fingerprint(graphs[0]))
-        return graphs[0]
+    def of_model(self, options):
+        optimize, graphs = compiler.optimize, []
 
-    try:
+        def optimize_once(source, *arguments, **more):
+            self.expect_new(fingerprint(source), options.get("dequantize", False))
+            graphs.append(optimize(source, *arguments, **more))
+            self.expect_new(fingerprint(graphs[0]))
+            return graphs[0]
+
         with mock.patch.object(compiler, "optimize", optimize_once):
-            report = qcompile.compile(path, path.with_suffix(".so"), **options)
+            report = qcompile.compile(self.path, self.path.with_suffix(".so"), **options)
         run_library(report.library, *graphs)
-    except Repeat:
-        return "repeat", "", keys
-    except qcompile.CompileError as error:
-        return *refusal(error, path), []
-    except Exception as error:
-        return "FAULT", origin(error), []
-    return "ran", "", keys
+
+    def of_records(self, _):
+        records = read_records(self.path)
+        threads = latest_threads(records, HOST)
+        self.expect_new(threads, choices_for(records, HOST, threads).get(POINTWISE))
+        model = save_model(self.path.with_suffix(".onnx"))
+        report = qcompile.compile(model, self.path.with_suffix(".so"), records=self.path)
+        assert report.records is not None and str(report)
+        run_library(report.library, *read_model(model))
+
+    def outcome(self, kind, options):
+        """With a detail of it, and the keys that are now known to run."""
+        try:
+            (self.of_records if kind == "records" else self.of_model)(options)
+        except Repeat:
+            return "repeat", "", self.keys
+        except qcompile.CompileError as error:
+            return *refusal(error, self.path), []
+        except Exception as error:
+            return "FAULT", origin(error), []
+        return "ran", "", self.keys
 
 
-def work(source, numbers, path, built, pipe):
+def work(kind, source, numbers, path, known, pipe):
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)
     warnings.simplefilter("error", RuntimeWarning)
+    logging.disable()
     toolchain.link, compiler.find_target = link_with_cc, cache(compiler.find_target)
     gc.freeze()
     cap_memory()
@@ -151,26 +176,27 @@ def work(source, numbers, path, built, pipe):
         content, options = source.case(random.Random(number))
         path.write_bytes(content)
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        *outcome, keys = attempt(path, options, built)
+        outcome, detail, keys = Trial(path, known).outcome(kind, options)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        built.update(keys)
-        pipe.send((*outcome, keys))
+        known.update(keys)
+        pipe.send((outcome, detail, keys))
 
 
-def outcomes(source, numbers, folder):
+def outcomes(kind, numbers, folder):
     """Each case's number, outcome and detail. A worker that dies costs only its case."""
-    processes, built, pending = multiprocessing.get_context("fork"), set(), list(numbers)
+    processes, source = multiprocessing.get_context("fork"), FORMATS[kind]()
+    known, pending = set(), list(numbers)
     toolchain.runtime_object(compiler.find_target("host").triple)
     while pending:
         results, pipe = processes.Pipe(duplex=False)
-        arguments = source, pending, folder / "case", built, pipe
+        arguments = kind, source, pending, folder / "case", known, pipe
         worker = processes.Process(target=work, args=arguments, daemon=True)
         worker.start()
         pipe.close()
         try:
             while pending:
                 outcome, detail, keys = results.recv()
-                built.update(keys)
+                known.update(keys)
                 yield pending.pop(0), outcome, detail
         except EOFError:
             worker.join()
@@ -191,7 +217,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         for kind in options.formats:
             counts = Counter()
-            for number, outcome, detail in outcomes(FORMATS[kind](), numbers, Path(name)):
+            for number, outcome, detail in outcomes(kind, numbers, Path(name)):
                 counts[outcome] += 1
                 if outcome == "FAULT" or (detail and options.verbose):
                     print(kind, number, outcome, detail, flush=True)

@@ -1,6 +1,7 @@
 """Seeded damage to a file: to its bytes, or to any field of the tree that they encode."""
 
 import copy
+import json
 import math
 import struct
 from collections.abc import MutableSequence
@@ -172,3 +173,17 @@ class GraphDef(Format):
 
     def options(self, rng):
         return {"dequantize": rng.random() < 0.15}
+
+
+class Records(Format):
+    def damage_constant(self, lines, rng):
+        """Removes a field or a knob, or gives it a value of another type."""
+        line = rng.choice(lines)
+        fields = rng.choice([line, line["knobs"]])
+        key = rng.choice(list(fields))
+        fields[key] = rng.choice([None, True, 1, 0.5, 10**400, "2", [], [1], {}, {"a": {}}])
+        if rng.random() < 0.2:
+            del fields[key]
+
+    def encoded(self, lines):
+        return "".join(f"{json.dumps(line)}\n" for line in lines).encode()

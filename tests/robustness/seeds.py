@@ -1,5 +1,7 @@
 """Small valid models, from the tables of the other tests, for the fuzzer to damage."""
 
+import json
+
 import numpy as np
 import onnx
 
@@ -13,6 +15,7 @@ from tests.models import test_detection, test_lstm
 from tests.tensorflow import test_frontend
 from tests.tensorflow.graphs import FLOAT, INT32, QUINT8, Graph
 from tests.tflite.problems import PROBLEMS, add_problem
+from tests.tuning import test_records
 
 
 def _onnx_cases():
@@ -123,7 +126,7 @@ def _graphdef_cases():
     ]
 
 
-def _graphdef_networks():
+def graphdef_networks():
     g, ends = Graph(), (-1.0, 2.0)
     x = g.node("FakeQuantWithMinMaxVars", g.feed(np.ones((1, 3, 3, 2), "float32")), *ends)
     w = g.node("FakeQuantWithMinMaxVars", weights(2, 2, 2, 2), *ends, narrow_range=True)
@@ -151,4 +154,14 @@ def graphdef_seeds():
         graph.node(op, graph.feed(inputs[0]), *inputs[1:], **attributes)
         return graph.proto
 
-    return [one_op(*each) for each in _graphdef_cases()] + [*_graphdef_networks()] * 3
+    return [one_op(*each) for each in _graphdef_cases()] + [*graphdef_networks()] * 3
+
+
+def records_seeds():
+    """For the pointwise layers of `tests.tuning.conftest.save_model`."""
+    lines = [
+        test_records.line(knobs={"block": 2}, outcome="measured"),
+        test_records.line(knobs={"block": 2, "pixels": 4}),
+        test_records.line(knobs={"block": 8}, outcome="withdrawn", note="slower in the model"),
+    ]
+    return [list(map(json.loads, chosen)) for chosen in (lines, lines[1:2])]

@@ -134,6 +134,14 @@ def test_shrinking_finds_extremes_anywhere_in_a_long_tensor(tmp_path):
         np.testing.assert_allclose([low, high], [-51_000, 204_000], atol=1)
 
 
+def test_a_range_is_nudged_until_zero_is_a_code(tmp_path):
+    graph = Graph()
+    for x, low, high in ([2.579, -0.6, 2.6], -0.5, 2.5), ([123], 12.0, 123.0):
+        graph.node("FakeQuantWithMinMaxVars", graph.feed(f32(x)), low, high, num_bits=4)
+    found = np.concatenate([*graph.run(tmp_path).values()])
+    np.testing.assert_allclose(found, [2.4, -0.6, 2.4, 111], rtol=1e-6)
+
+
 def test_tracts_rounding(tmp_path):
     graph, attributes = Graph(), {"num_bits": 8, "narrow_range": False}
     graph.node("FakeQuantWithMinMaxVars", graph.feed(f32([0.5, 2.5])), 0.0, 255.0, **attributes)

@@ -1,0 +1,85 @@
+"""The C runtime under the sanitizers, and over a long life."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from qcompile.codegen import toolchain
+from qcompile.codegen.sources import C_FOLDER
+from tests.library.conftest import wide_library
+from tests.library.lowered import affine, write_for_many_cores
+from tests.library.programs import python, run
+
+__all__ = ["wide_library"]
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_sanitizers_find_nothing(tmp_path, monkeypatch, sanitizers):
+    """The runtime and the model's tables are instrumented. The kernels are not C, and are not."""
+
+    def link_program(triple, files, exports, folder):
+        sources = [folder / name for name in files if name != "runtime.o"]
+        sources += [C_FOLDER / name for name in toolchain.CPU_RUNTIME]
+        options = f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-D_GNU_SOURCE"
+        includes = f"-I{C_FOLDER}", f"-I{folder}", f"-Wa,-I{folder}"
+        main = Path(__file__).with_name("stress.c")
+        run("gcc", *options, *includes, main, *sources, "-lm", "-o", tmp_path / "stress")
+        return b""
+
+    monkeypatch.setattr(toolchain, "link", link_program)
+    write_for_many_cores(tmp_path / "model.so", affine(4), affine(70))
+    # Older sanitizers cannot start where the kernel randomizes many bits of an address.
+    fixed = ["setarch", "-R"] if run("setarch", "-R", "true", check=False).returncode == 0 else []
+    result = run(*fixed, tmp_path / "stress", environment={"QCOMPILE_THREADS": ""})
+    assert (result.stdout, result.stderr) == ("done\n", "")
+
+
+LEAKS = """
+import ctypes, gc, os, sys, numpy, qcompile
+
+class Heap(ctypes.Structure):
+    _fields_ = [("figures", ctypes.c_int * 10)]
+
+heap = ctypes.CDLL(None).mallinfo
+heap.restype = Heap
+x = numpy.ones((4, 16), "float32")
+
+def held():
+    gc.collect()
+    maps = open("/proc/self/maps").read()
+    counts = [len(os.listdir(f"/proc/self/{each}")) for each in ("fd", "task")]
+    pages = int(open("/proc/self/statm").read().split()[0])
+    return numpy.array([*counts, maps.count(sys.argv[1]), pages, heap().figures[7],
+                        sys.getallocatedblocks()])
+
+def growth(action, count):
+    for _ in range(count // 10):
+        action()
+    before = held()
+    for _ in range(count):
+        action()
+    print(*held() - before)
+
+def call():
+    model(x)
+
+def load():
+    qcompile.load(sys.argv[1], 2).context()(x)
+
+growth(load, 1000)
+print(held()[2])
+model = qcompile.load(sys.argv[1], 2)
+growth(call, 100_000)
+"""
+
+
+def test_many_loads_and_calls_leak_nothing(wide_library):
+    loads, mapped, calls = python(LEAKS, wide_library).stdout.splitlines()
+    assert mapped == "0"
+    for line in loads, calls:
+        files, threads, mappings, pages, heap_bytes, objects = map(int, line.split())
+        assert (files, threads, mappings) == (0, 0, 0)
+        # The least that each of 1,000 rounds could leak is a page, 32 bytes or an object.
+        assert pages < 500 and heap_bytes < 16_000 and objects < 500, line
