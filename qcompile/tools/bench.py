@@ -83,6 +83,8 @@ class Timing:
                 f"90% within {variant.p90_ms:.3f} ms, {variant.calls} calls"
             )
             yield from _table(variant.layers)
+            if worst := max(variant.layers, key=lambda each: each.median_ms, default=None):
+                yield f"slowest layer: {worst.layer.tensor!r}, {worst.share:.1%} of the time"
 
 
 def bench(

@@ -1,6 +1,7 @@
 """`quantize`: a float ONNX model and samples of its inputs become a QDQ model."""
 
 import os
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -129,6 +130,8 @@ def _kept_nodes(names: Sequence[str], source: SourceGraph, graph: SourceGraph) -
     """A name of the user's graph holds even if a batch norm has been folded into its layer."""
     nodes = {node.name: node for node in (*source.nodes, *graph.nodes)}
     known = source.producers | nodes | graph.producers
+    # Reports on the quantized model may name a layer by its codes.
+    names = [*dict.fromkeys(re.sub(r"_(Deq|Q)uantizeLinear_Output$", "", name) for name in names)]
     check_names("--keep-float", names, known, "layer")
     layers, kept = Placement(graph, ()), set()
     for node in map(known.__getitem__, names):

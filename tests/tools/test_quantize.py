@@ -134,6 +134,17 @@ def test_the_types_suit_the_target_and_the_batch_stays_open(tmp_path, target, dt
     assert batch.shape == (3, 5)
 
 
+def test_an_embedding_table_becomes_bytes(tmp_path):
+    n = Net()
+    rows = n.node("Gather", n.weights(2**14, 16), n.input("x", [1, 5], "int64"))
+    paths = n.save(tmp_path / "float.onnx", n.dense(rows, 16, 4)), tmp_path, tmp_path / "int8.onnx"
+    ids = n.rng.integers(2**14, size=(8, 5))
+    np.save(tmp_path / "x.npy", ids)
+    assert qcompile.quantize(*paths).model_bytes < 0.26 * paths[0].stat().st_size
+    (expected,), (actual,) = (run_onnxruntime(p, {"x": ids[:1]}).values() for p in paths[::2])
+    assert np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
+
+
 def test_the_same_samples_give_the_same_bytes(tmp_path):
     quantized(tmp_path, detector())
     first = (tmp_path / "int8.onnx").read_bytes()
@@ -141,7 +152,7 @@ def test_the_same_samples_give_the_same_bytes(tmp_path):
     assert (tmp_path / "int8.onnx").read_bytes() == first
 
 
-@pytest.mark.parametrize("name", ["Conv_0", "stem", "normed", "rectified"])
+@pytest.mark.parametrize("name", ["Conv_0", "stem", "normed", "rectified_QuantizeLinear_Output"])
 def test_a_layer_stays_in_float_by_any_of_its_names(tmp_path, name):
     report, _ = quantized(tmp_path, residual(), keep_float=[name])
     assert (report.layers, report.float_layers) == (2, ("normed",))

@@ -5,6 +5,7 @@ stays in float, where it fuses into a neighbour's kernel and loses nothing: soft
 attention masks, and the model's outputs with the arithmetic that ends in them.
 """
 
+import math
 from collections.abc import Collection
 
 import onnx
@@ -25,10 +26,15 @@ _POINTWISE = {
     *("BatchNormalization", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu"),
     *("Mish", "Mul", "PRelu", "Sigmoid", "Softplus", "Tanh"),
 }
+# Smaller tables, such as anchors, add too little to the file to be worth rounding.
+_SMALLEST_EMBEDDING = 2**18
 
 
 class Placement:
-    """`products` are the nodes to quantize and `tensors` the activations; `kept` names nodes."""
+    """What to quantize: `products` are nodes, `tensors` activations and `tables` embeddings.
+
+    `kept` names the nodes to leave in float.
+    """
 
     def __init__(self, graph: SourceGraph, kept: Collection[str]) -> None:
         self.graph = graph
@@ -37,6 +43,9 @@ class Placement:
         values = *graph.model.graph.input, *graph.model.graph.value_info, *graph.model.graph.output
         self._types = {value.name: value.type.tensor_type.elem_type for value in values}
         self._types |= {name: tensor.data_type for name, tensor in graph.initializers.items()}
+
+        looked_up = (n.input[0] for n in graph.nodes if op_of(n) == "Gather" and n.name not in kept)
+        self.tables = [name for name in dict.fromkeys(looked_up) if self._is_embedding(name)]
 
         leading: set[str] = set()  # on the way to a product
         for node in reversed(graph.nodes):
@@ -80,9 +89,12 @@ class Placement:
     def _is_epilogue(self, node: onnx.NodeProto) -> bool:
         return op_of(node) in _EPILOGUES | {"Add"} and len(self._activations(node)) == 1
 
+    def _is_embedding(self, name: str) -> bool:
+        table = self.graph.initializers.get(name)
+        is_float = table is not None and table.data_type == onnx.TensorProto.FLOAT
+        return is_float and math.prod(self.graph.initializers[name].dims) >= _SMALLEST_EMBEDDING
+
     def _is_pool(self, node: onnx.NodeProto) -> bool:
         """PyTorch writes a global pool as a mean, which otherwise is part of a norm."""
-        return op_of(node) == "ReduceMean" and len(self._dimensions(node.input[0])) == 4
-
-    def _dimensions(self, name: str) -> tuple[int | str, ...]:
-        return self.graph.declared_type(name)[0] or ()
+        is_mean = op_of(node) == "ReduceMean"
+        return is_mean and len(self.graph.declared_type(node.input[0])[0] or ()) == 4

@@ -40,6 +40,8 @@ def quantized(placement: Placement, ranges: Mapping[str, Range], dtype: str) -> 
         )
         for name in ranges:
             quantizer.quantize_activation_tensor(name)
+        for name in placement.tables:
+            quantizer.quantize_weight_tensor(name)
         model: onnx.ModelProto = quantizer.quantize_model()
         quantizer.model.topological_sort()
     return model
