@@ -329,7 +329,7 @@ def _expect_architecture(path: Path, target: Mapping[str, str]) -> None:
     if (found := f"{host_architecture()} {platform.system()}") != needed:
         raise LoadError(
             f"{path}: the target {target['name']} needs {needed}, and this Python runs on {found}; "
-            "compile for another --target"
+            "compile for another --target, or run it on another --device"
         )
 
 

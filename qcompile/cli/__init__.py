@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -31,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the command's status, or 1 after an error. A wrong command line exits with 2."""
-    options = _parser().parse_args(arguments)
+    options = _parsed([*(sys.argv[1:] if arguments is None else arguments)])
     logging.basicConfig(format="qcompile: %(message)s")
     try:
         return COMMANDS[options.command].execute(options) or 0
@@ -40,6 +41,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`; Python would fail again on flushing at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parsed(words: list[str]) -> argparse.Namespace:
+    """Files may come after options too, which argparse allows only without subcommands."""
+    options, rest = _parser().parse_known_args(words)
+    if not rest:
+        return options
+    words.remove(options.command)
+    return options.parser.parse_intermixed_args(words, argparse.Namespace(command=options.command))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,5 +73,6 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        command.set_defaults(parser=command)
         module.add_arguments(command)
     return parser

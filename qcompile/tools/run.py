@@ -83,12 +83,12 @@ def run(
     with open_device(device) as opened:
         model = opened.load(library, threads)
         ports = model.variants[0][1]
-        if output is not None and _is_npy(Path(output)) and len(ports) != 1:
-            raise InputError(f"{output}: the model has {len(ports)} outputs; write a .npz file")
         classifier = None
         if labels is not None or top is not None:
             classifier = _Classifier(*model.variants[0], labels)
         samples = Samples(data, [inputs for inputs, _ in model.variants], preprocessing)
+        if output is not None:
+            _check_output(Path(output), ports, [Path(library), *samples.paths])
         names: list[str] = []
         calls = []
         for sample in progress("running", samples):
@@ -165,6 +165,13 @@ def _joined(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
             "run each shape on its own"
         )
     return np.concatenate(parts) if parts[1:] else parts[0]
+
+
+def _check_output(path: Path, ports: Sequence[Port], read: Sequence[Path]) -> None:
+    if _is_npy(path) and len(ports) != 1:
+        raise InputError(f"{path}: the model has {len(ports)} outputs; write a .npz file")
+    if os.path.realpath(path) in map(os.path.realpath, read):
+        raise InputError(f"{path} is one of the files to read; give the outputs another name")
 
 
 def _is_npy(path: Path) -> bool:

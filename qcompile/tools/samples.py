@@ -61,9 +61,10 @@ class Samples:
         self._how = preprocessing or Preprocessing()
         self._groups: list[list[_File]] = []
         given = [data] if isinstance(data, str | os.PathLike) else data
-        for path in (path for each in given for path in _files(Path(each))):
+        self.paths = [path for each in given for path in _files(Path(each))]
+        for path in self.paths:
             with _naming(path):
-                file = _examined(path, variants)
+                file = _examined(path, variants, self._how)
             if self._groups and _has_room(self._groups[-1], file):
                 self._groups[-1].append(file)
             else:
@@ -140,7 +141,7 @@ def _below(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield path
 
 
-def _examined(path: Path, variants: Sequence[Sequence[Port]]) -> _File:
+def _examined(path: Path, variants: Sequence[Sequence[Port]], how: Preprocessing) -> _File:
     ports = tuple(variants[0])
     if not path.stat().st_size or not path.is_file():  # a pipe cannot be read twice
         raise ValueError("the file is empty" if path.is_file() else "not a regular file")
@@ -152,6 +153,10 @@ def _examined(path: Path, variants: Sequence[Sequence[Port]]) -> _File:
         return _File(path, ports, (), 0)
 
     stored = _for_ports(found, ports)
+    if how.normalizes and all(array.dtype != np.uint8 for array in stored):
+        raise ValueError(
+            "--scale, --mean and --std are for pictures and uint8 pixels, and it holds neither"
+        )
     fits = []
     for variant in variants:
         with suppress(ValueError):  # the arrays must agree
@@ -237,11 +242,11 @@ def _from_pixels(pixels: np.ndarray, port: Port, how: Preprocessing) -> np.ndarr
 def _from_array(array: np.ndarray, port: Port, how: Preprocessing) -> np.ndarray:
     if array.dtype == np.uint8 and how.normalizes:
         return _from_pixels(array, port, how)
-    got = f"got {port.name!r} of dtype {array.dtype}"
-    if how.normalizes and len(port.shape) == 4:
-        raise ValueError(f"{got}, but --scale, --mean and --std are for pictures and uint8 pixels")
     if array.dtype == np.uint8 and (port.dtype.kind == "f" or port.dtype == np.int8):
-        raise ValueError(f"{got}; expected {port.dtype}. For pixels, give --scale, --mean or --std")
+        raise ValueError(
+            f"got {port.name!r} of dtype uint8; expected {port.dtype}. "
+            "For pixels, give --scale, --mean or --std"
+        )
     return _stored(array, port)
 
 

@@ -88,7 +88,7 @@ def test_each_help_has_an_example_that_parses(command, capsys):
         ("compile m.onnx -o m.so --shape x=1,-3", "NAME=1,3,224,224"),
         ("compile m.onnx -o m.so --rounding up", "fp32"),
         ("bench m.so --threads 0", "from 1 to 1024"),
-        ("bench m.so --thread 2", "--thread"),
+        ("bench m.so --thread 2", "--thread 2; see `qcompile bench --help`"),
     ],
 )
 def test_a_wrong_command_line(fails, line, message):

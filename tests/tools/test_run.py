@@ -65,8 +65,13 @@ def test_outputs_are_joined_along_the_batch(folder, tmp_path, succeeds):
     assert succeeds("run", folder / "m.so", folder, "--scale", 1, "-o", tmp_path / "y.npy") == ""
     expected = np.float32([[0, 51, 204], [255, 0, 0], [51, 153, 51]]).reshape(3, 3, 1, 1)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected, strict=True)
-    printed = succeeds("run", folder / "m.so", folder / "c.png", folder / "a.png")
+    printed = succeeds("run", folder / "m.so", folder / "c.png", "--bgr", folder / "a.png")
     assert printed == "'scores': float32 [2, 3, 1, 1], from 0 to 0.8\n"
+
+
+def test_the_output_does_not_replace_an_input(folder, fails):
+    for path in folder / "m.so", folder / "a.png":
+        assert "another name" in fails("run", folder / "m.so", folder, "-o", path)
 
 
 def test_a_npy_file_picks_its_variant(library, tmp_path):
