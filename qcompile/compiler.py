@@ -28,7 +28,7 @@ from qcompile.passes.short_roundings import shorten_roundings
 from qcompile.records import Record, choices_for, latest_threads, read_records
 from qcompile.report import RecordUse, Remark, Report, precision_of
 from qcompile.schedules.instructions import best_byte_type
-from qcompile.schedules.knobs import Choice
+from qcompile.schedules.knobs import Choices
 from qcompile.targets import Target, find_target
 
 ROUNDINGS = ("fp32", "tflite")
@@ -101,7 +101,7 @@ def compile(
         recorded = vars(options) | {"threads": threads, "source": fingerprint(Path(model))}
         used = {layer.workload for layer in layers}
         recorded["schedules"] = {
-            level.name: {"threads": count, "tuned": {k: vars(own[k]) for k in own if k in used}}
+            level.name: {"threads": count, "tuned": _as_data(own, used)}
             for level, count, own in zip(profile.levels, counts, choices)
         }
         recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
@@ -154,7 +154,7 @@ def lower(
     target: Target,
     threads: int,
     layers: list[Layer],
-    choices: Mapping[str, Choice] | None = None,
+    choices: Choices | None = None,
 ) -> tvm.IRModule:
     """An optimized graph as calls of scheduled kernels."""
     return lower_groups(target, threads, layers, choices)(fuse(graph, target))
@@ -163,6 +163,14 @@ def lower(
 def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
     """An optimized graph as the groups that schedules take."""
     return fuse_groups(shorten_roundings()(prefer_bytes(best_byte_type(target))(graph)))
+
+
+def _as_data(choices: Choices, workloads: set[str]) -> dict[str, dict[str, object]]:
+    return {
+        workload: {default: vars(choice) for default, choice in own.items()}
+        for workload, own in choices.items()
+        if workload in workloads
+    }
 
 
 def _record_use(records: Sequence[Record], layers: Sequence[Layer]) -> RecordUse:

@@ -14,7 +14,7 @@ from typing import Any
 
 from qcompile.errors import CompileError
 from qcompile.runtime import MOST_THREADS
-from qcompile.schedules.knobs import Choice
+from qcompile.schedules.knobs import Choice, Choices
 
 FORMAT_VERSION = 1
 
@@ -33,6 +33,7 @@ class Outcome(StrEnum):
 @dataclass(frozen=True)
 class Record:
     workload: str
+    default_template: str
     target: str
     threads: int
     outcome: Outcome
@@ -93,7 +94,13 @@ def append_record(path: str | os.PathLike[str], record: Record) -> None:
 def standing_wins(records: Iterable[Record]) -> list[Record]:
     """The wins that no later line has overturned, the largest first."""
     verdicts = {
-        (record.workload, record.target, record.threads, record.choice): record
+        (
+            record.workload,
+            record.default_template,
+            record.target,
+            record.threads,
+            record.choice,
+        ): record
         for record in records
         if record.outcome != Outcome.MEASURED
     }
@@ -101,10 +108,13 @@ def standing_wins(records: Iterable[Record]) -> list[Record]:
     return sorted(wins, key=lambda record: record.ratio)
 
 
-def choices_for(records: Iterable[Record], target: str, threads: int) -> dict[str, Choice]:
+def choices_for(records: Iterable[Record], target: str, threads: int) -> Choices:
     """The winner of each workload that has one."""
     own = (record for record in records if (record.target, record.threads) == (target, threads))
-    return {record.workload: record.choice for record in reversed(standing_wins(own))}
+    choices: dict[str, dict[str, Choice]] = {}
+    for win in standing_wins(own):
+        choices.setdefault(win.workload, {}).setdefault(win.default_template, win.choice)
+    return choices
 
 
 def latest_threads(records: Sequence[Record], target: str) -> int | None:
@@ -132,6 +142,7 @@ def _parse(stored: Any) -> Record:
         or not all(isinstance(value, int | str) for value in knobs.values())
     ):
         raise ValueError
-    key = field("workload", str), field("target", str), stored["threads"]
     choice, note = Choice(field("template", str), knobs), field("note", str, optional=True)
+    default = field("default_template", str, optional=True) or choice.template
+    key = field("workload", str), default, field("target", str), stored["threads"]
     return Record(*key, outcome, choice, times[0], times[1], note or "")

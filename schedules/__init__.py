@@ -1,6 +1,7 @@
 """Schedules: the rules that turn a fused group of ops into kernels for a target."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tvm import relax
@@ -8,8 +9,9 @@ from tvm import relax
 from qcompile.schedules import contraction, cuda, depthwise, generic, rows, short_sums, winograd
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Lowered, Program
-from qcompile.schedules.knobs import Choice, UnfitError
+from qcompile.schedules.knobs import Choice, Choices, UnfitError
 from qcompile.schedules.scalar_paths import scalar_reason
+from qcompile.schedules.workload import workload_of
 from qcompile.targets import Gpu, Target
 
 
@@ -36,12 +38,16 @@ RULES = {
 }
 
 
-def lower_group(group: Group, program: Program) -> Lowered:
+def lower_group(group: Group, program: Program, choices: Choices | None = None) -> Lowered:
     rules = RULES[type(program.target)]
-    for template in rules.templates.values():
+    own = choices.get(workload_of(group), {}) if choices else {}
+    for name, template in rules.templates.items():
+        if name in own:
+            with suppress(UnfitError):
+                return replace(lower_as(own[name], group, program), tuned=True)
         lowered = template(group, program)
         if isinstance(lowered, Lowered):
-            return lowered
+            return replace(lowered, tuned=False if name in own else None)
     return Lowered(rules.generic(group, program), "generic")
 
 

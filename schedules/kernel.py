@@ -27,6 +27,7 @@ class Lowered:
 
     results: Sequence[relax.Expr]
     method: str
+    tuned: bool | None = None  # whether its record fitted; None if it has none
 
 
 @dataclass

@@ -34,6 +34,10 @@ class Choice:
         return " ".join([self.template, *(f"{k}={value}" for k, value in self.knobs.items())])
 
 
+# By workload, and then by the template that takes it by default, which may depend on its weights.
+Choices = Mapping[str, Mapping[str, Choice]]
+
+
 class UnfitError(Exception):
     """A choice is not in its template's space."""
 

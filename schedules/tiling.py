@@ -99,7 +99,7 @@ def tilings(
         "rows": divisors(geometry.rows),
         "banded": BOTH,
         "blocks_outermost": BOTH,
-        "threaded": BOTH,
+        "threaded": BOTH if threads > 1 else (),
         "unroll": [n for n in (1, 2, 4) if steps % n == 0 and not dot.held_words],
     }
     return Space(by_cost(model.options()), free, lambda t: t.banded or t.rows == geometry.rows)

@@ -106,17 +106,20 @@ class _Line:
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
         self._calls: SimpleQueue[tuple[Callable[..., Any], Future[Any]] | None] = SimpleQueue()
+        self._last: Future[Any] | None = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
     def call(self, function: Callable[[dict[str, Any]], Any], extra_seconds: float = 0) -> Any:
         future: Future[Any] = Future()
         self._calls.put((function, future))
+        self._last = future
         return future.result(self.timeout and self.timeout + extra_seconds)
 
     def close(self) -> None:
         self._calls.put(None)
-        self._thread.join(_CLOSE_SECONDS)
+        if self._last is None or self._last.done():
+            self._thread.join(_CLOSE_SECONDS)
 
     def _serve(self) -> None:
         held: dict[str, Any] = {}

@@ -1,8 +1,7 @@
 """Turns each fused group into calls of kernels that are scheduled for one target."""
 
 import math
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -24,10 +23,10 @@ from qcompile.graph import (
 from qcompile.layers import Layer
 from qcompile.passes.layer_facts import describe_group, with_layers
 from qcompile.progress import progress
-from qcompile.schedules import RULES, lower_as, lower_group
+from qcompile.schedules import RULES, lower_group
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Program
-from qcompile.schedules.knobs import Choice, UnfitError
+from qcompile.schedules.knobs import Choices
 from qcompile.schedules.workload import workload_of
 from qcompile.targets import Target
 
@@ -36,12 +35,9 @@ _COMPARED_BYTES = 2**16
 
 
 def lower_groups(
-    target: Target, threads: int, layers: list[Layer], choices: Mapping[str, Choice] | None = None
+    target: Target, threads: int, layers: list[Layer], choices: Choices | None = None
 ) -> tvm.transform.Pass:
-    """The pass for `target`, whose defaults suit `threads` threads. It appends to `layers`.
-
-    `choices` replace the defaults of the workloads that they are keyed by.
-    """
+    """The pass for `target`, whose defaults suit `threads` threads. It appends to `layers`."""
 
     @tvm.transform.module_pass(opt_level=0, name="LowerGroups")
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -71,7 +67,7 @@ def lower_groups(
 class _Lowerings:
     """Lowers equal groups of equal constants once, such as the steps of an unrolled sequence."""
 
-    def __init__(self, program: Program, choices: Mapping[str, Choice]) -> None:
+    def __init__(self, program: Program, choices: Choices) -> None:
         self._program = program
         self._choices = choices
         self.layer_of: dict[relax.Expr, Layer] = {}
@@ -108,16 +104,17 @@ class _Lowerings:
             for x in arguments
         ]
         group = Group(function, dict(zip(function.params, inner)))
-        lowered, tuned, workload = None, None, workload_of(group) if self._choices else ""
-        if choice := self._choices.get(workload):
-            with suppress(UnfitError):
-                lowered = lower_as(choice, group, program)
-            tuned = lowered is not None
-        lowered = lowered or lower_group(group, program)
+        lowered = lower_group(group, program, self._choices)
         views = [program.view(x, shape_of(old)) for x, old in zip(lowered.results, group.results)]
         slow = RULES[type(program.target)].slow_reason(group, program.target)
-        layer = replace(describe_group(function), method=lowered.method, scalar=slow, tuned=tuned)
-        return program.builder.function(views), replace(layer, workload=workload if tuned else "")
+        layer = replace(
+            describe_group(function),
+            method=lowered.method,
+            scalar=slow,
+            tuned=lowered.tuned,
+            workload=workload_of(group) if lowered.tuned else "",
+        )
+        return program.builder.function(views), layer
 
 
 def _content(argument: relax.Expr) -> Hashable:

@@ -1,6 +1,7 @@
 """The devices that a run measures on. Each does one job at a time, in another process."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
+from tqdm import tqdm
 from tvm import relax
 
 from qcompile.codegen import write_library
@@ -84,6 +86,8 @@ class Fleet(AbstractContextManager["Fleet"]):
 
     def expect_alive(self, device: RunnerDevice) -> None:
         """Starts afresh after a failure. Raises `LostError` if the device itself is to blame."""
+        if self.devices[1:] and self._clock.search_left < 0:
+            raise LostError(f"{device.name}: a device failed as the search ended")
         for attempt in range(1, LAST_ATTEMPTS + 1):
             device.close()
             device.timeout = self._clock.patience(RECONNECT_SECONDS)
@@ -133,4 +137,5 @@ class Fleet(AbstractContextManager["Fleet"]):
             if not self.devices:
                 self._idle.put(cause)
             elif not self._clock.stopped:
-                _log.warning("%s; going on with the other %d", cause, len(self.devices))
+                with tqdm.external_write_mode(sys.stderr):
+                    _log.warning("%s; going on with the other %d", cause, len(self.devices))

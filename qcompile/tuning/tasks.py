@@ -20,6 +20,9 @@ from qcompile.schedules.knobs import Choice, Space, UnfitError
 from qcompile.schedules.workload import workload_of
 from qcompile.targets import Target
 
+# Only for the order of the tasks, until the model has been timed.
+_SECONDS_PER_PRODUCT = 1e-11
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -89,7 +92,7 @@ class Task:
         self, outcome: Outcome, choice: Choice, times: Sequence[float] = (), note: str = ""
     ) -> None:
         """`times` are the seconds of `choice` and of the default."""
-        key = self.workload, self.setting.target.name, self.setting.threads
+        key = self.workload, self.default.template, self.setting.target.name, self.setting.threads
         seconds, default_seconds = [float(f"{time:.4g}") for time in times] or (None, None)
         record = Record(*key, outcome, choice, seconds, default_seconds, note)
         append_record(self.setting.records, record)
@@ -108,22 +111,20 @@ def tasks_of(
     fused: Iterable[tvm.IRModule], setting: Setting, known: Iterable[Record]
 ) -> list[Task]:
     """Identical layers make one task, which goes on from the `known` records."""
-    tasks: dict[str, Task] = {}
+    tasks: dict[tuple[str, str], Task] = {}
     for group, varying in (each for module in fused for each in groups_of(module)):
-        if (workload := workload_of(group)) not in tasks:
-            spaces = spaces_of(group, setting.target, setting.threads)
-            tasks[workload] = Task(setting, workload, group, varying, spaces)
-        layer = describe_group(group.function)
-        tasks[workload].layers.append(layer)
-        tasks[workload].seconds += 1e-11 * (layer.multiply_adds + 8 * layer.moved_bytes)
-    earlier: dict[str, list[Record]] = {}
+        if spaces := spaces_of(group, setting.target, setting.threads):
+            new = Task(setting, workload_of(group), group, varying, spaces)
+            task = tasks.setdefault((new.workload, new.default.template), new)
+            task.layers.append(layer := describe_group(group.function))
+            task.seconds += _SECONDS_PER_PRODUCT * (layer.multiply_adds + 8 * layer.moved_bytes)
+    earlier: dict[tuple[str, str], list[Record]] = {}
     for record in known:
         if (record.target, record.threads) == (setting.target.name, setting.threads):
-            earlier.setdefault(record.workload, []).append(record)
-    tunable = [task for task in tasks.values() if task.spaces]
-    for task in tunable:
-        task.resume(earlier.get(task.workload, []))
-    return tunable
+            earlier.setdefault((record.workload, record.default_template), []).append(record)
+    for key, task in tasks.items():
+        task.resume(earlier.get(key, []))
+    return list(tasks.values())
 
 
 def groups_of(fused: tvm.IRModule) -> Iterator[tuple[Group, set[relax.Var]]]:

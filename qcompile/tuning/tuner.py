@@ -17,7 +17,7 @@ from qcompile.graph import signature_of
 from qcompile.passes.input_stats import input_stats_of
 from qcompile.passes.layer_facts import describe_group
 from qcompile.passes.pipeline import optimize
-from qcompile.records import Outcome, Record, read_records
+from qcompile.records import Outcome, read_records
 from qcompile.runtime import MOST_THREADS
 from qcompile.schedules.workload import workload_of
 from qcompile.targets import find_target
@@ -51,6 +51,7 @@ def tune(
         raise CompileError(f"threads must be from 1 to {MOST_THREADS}, not {threads}")
     clock, profile, reading = Clock(budget), find_target(target), model_options(**options)
     check_profile(profile)
+    known = read_records(records) if Path(records).exists() else []
     with (
         clock.running(),
         tempfile.TemporaryDirectory(prefix="qcompile-") as folder,
@@ -62,7 +63,7 @@ def tune(
             graphs = [optimize(graph, [], reading.dequantize) for graph in sources]
         level, count = fleet.greet(profile, threads)
         fused = [fuse(graph, level) for graph in graphs]
-        known = _open_records(records)
+        _expect_writable(records)
         setting = Setting(level, count, records)
         tasks = tasks_of(fused, setting, known)
         times = _search(fused, tasks, setting, fleet, clock, Path(folder)) if tasks else None
@@ -83,14 +84,11 @@ def tune(
     )
 
 
-def _open_records(path: str | os.PathLike[str]) -> list[Record]:
-    """Makes the file, so that a run learns at its start if it cannot be written."""
-    known = read_records(path) if Path(path).exists() else []
+def _expect_writable(path: str | os.PathLike[str]) -> None:
     try:
         Path(path).open("ab").close()
     except OSError as error:
         raise CompileError(f"cannot write {path}: {error.strerror}") from None
-    return known
 
 
 def _search(

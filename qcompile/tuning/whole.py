@@ -12,6 +12,7 @@ from qcompile.codegen.cache import kept_in
 from qcompile.devices import DeviceError
 from qcompile.devices.runner import RunnerDevice
 from qcompile.passes.lower import lower_groups
+from qcompile.records import choices_for
 from qcompile.tuning.clock import GRACE_SECONDS, Clock
 from qcompile.tuning.contest import Contest, write_contest
 from qcompile.tuning.fleet import FAILURES, Fleet
@@ -78,8 +79,9 @@ class Whole:
         return Times(self.seconds, self.seconds)
 
     def _lowered(self, *, tuned: bool) -> list[tvm.IRModule]:
-        choices = {task.workload: task.winner for task in self._tasks if tuned and task.winner}
-        lower = lower_groups(self._setting.target, self._setting.threads, [], choices)
+        target, threads = self._setting.target, self._setting.threads
+        wins = [win for task in self._tasks for win in task.wins if tuned]
+        lower = lower_groups(target, threads, [], choices_for(wins, target.name, threads))
         return [lower(module) for module in self._fused]
 
     def _measure(self, entrants: Sequence[tvm.IRModule], action: Callable[[Contest], T]) -> T:

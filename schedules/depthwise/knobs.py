@@ -71,7 +71,7 @@ class Rule:
             "span": spans,
             "rows": heights,
             "in_registers": BOTH,
-            "threaded": BOTH,
+            "threaded": BOTH if self.threads > 1 else (),
         }
 
         def allows(knobs: Knobs) -> bool:

@@ -61,7 +61,7 @@ def patchings(
         "vectors": range(1, MOST_VECTORS + 1),
         "block": divisors(geometry.outputs),
         "by_patches": BOTH,
-        "threaded": BOTH,
+        "threaded": BOTH if threads > 1 else (),
         "prefetched": BOTH,
         "unroll": () if dot.held_words else (1, 2, 4),
     }

@@ -20,6 +20,7 @@ POINTWISE = (
 
 def line(**changes):
     stored = {"format_version": 1, "workload": POINTWISE, "target": HOST, "threads": 2}
+    stored |= {"default_template": "contraction"}
     stored |= {"outcome": "won", "template": "contraction", "knobs": {"block": 4}}
     return json.dumps(stored | {"seconds": 1e-5, "default_seconds": 2e-5} | changes) + "\n"
 
@@ -46,7 +47,7 @@ def test_the_best_win_that_still_stands_is_chosen(file):
         line(knobs={"block": 16}, target="another"),
     ]
     choices = choices_for(read_records(file(*lines)), HOST, 2)
-    assert choices == {POINTWISE: Choice("contraction", {"block": 2})}
+    assert choices == {POINTWISE: {"contraction": Choice("contraction", {"block": 2})}}
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_a_bad_line_is_skipped_with_a_warning(file, damaged, caplog):
 def test_appending_ends_a_torn_line(file):
     path = file(line()[:9])
     assert read_records(path) == []
-    record = Record("w", HOST, 1, Outcome.FAILED, Choice("t", {"a": True}), note="line\nbreak")
+    record = Record("w", "t", HOST, 1, Outcome.FAILED, Choice("t", {"a": True}), note="line\nbreak")
     append_record(path, record)
     assert read_records(path) == [record]
 

@@ -257,7 +257,8 @@ qcompile_status qc_time_steps(qc_session *session, int variant, void *const *buf
     qc_pace *pace = &session->paces[variant];
     int64_t start = session->threads > 1 ? qc_now() : 0;
     qc_pool_execute(session->pool, routine, &memory, pace->alone, times);
-    if (session->threads > 1) qc_pace_record(pace, qc_now() - start, routine.count);
+    /* Timing the steps leaves the pace as it is, so that all their times are of one kind. */
+    if (session->threads > 1 && !times) qc_pace_record(pace, qc_now() - start, routine.count);
     status = finish(&level->variants[variant], &memory, error);
   }
   pthread_mutex_unlock(&session->turn);

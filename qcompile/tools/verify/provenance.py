@@ -46,7 +46,10 @@ class Provenance:
     def lowered(self, module: tvm.IRModule, level: str) -> tvm.IRModule:
         optimized = optimize(module, [], self.options.dequantize)
         threads, tuned = itemgetter("threads", "tuned")(self._schedules[level])
-        choices = {workload: Choice(**choice) for workload, choice in tuned.items()}
+        choices = {
+            workload: {default: Choice(**choice) for default, choice in own.items()}
+            for workload, own in tuned.items()
+        }
         return lower(optimized, self._levels[level], threads, [], choices)
 
     def write(self, lowered: tvm.IRModule, level: str, path: Path) -> Path:
