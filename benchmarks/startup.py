@@ -3,8 +3,10 @@
     python -m benchmarks.startup FOLDER... --threads 2
 
 Each contestant runs in a fresh Python, which imports it, loads the model and makes one call. Files
-are in the page cache, and modules are compiled. The figures are medians. The exit status is 1
-unless qcompile is always the first, with at most 1.5 times the memory of the leanest peer.
+are in the page cache, and modules are compiled. Starting Python and importing NumPy are the same
+for all, and vary by more than a small model takes, so their time is given apart. The figures are
+medians. The exit status is 1 unless qcompile is the first on each model, with at most 1.5 times the
+memory of the leanest peer.
 """
 
 import argparse
@@ -28,13 +30,15 @@ CHILD = """
 import pickle, sys, time
 from benchmarks.contestants import OURS, PEERS, ours
 name, path, feeds, threads = pickle.load(sys.stdin.buffer)
+ready = time.monotonic()
 (ours if name == OURS else PEERS[name])(path, feeds, threads)()
-print(time.monotonic(), open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+end = time.monotonic()
+print(ready, end, open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """
 
 
-def first_result(job: bytes, bytecode: str) -> tuple[float, float] | None:
-    """The milliseconds and the megabytes; None if the contestant cannot run the model."""
+def first_result(job: bytes, bytecode: str) -> tuple[float, float, float] | None:
+    """Its own milliseconds, the megabytes, and the milliseconds before; None if it fails."""
     environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
     start = time.monotonic()
     child = subprocess.run(
@@ -42,8 +46,8 @@ def first_result(job: bytes, bytecode: str) -> tuple[float, float] | None:
     )
     if child.returncode:
         return None
-    end, kilobytes = map(float, child.stdout.split()[-2:])
-    return 1e3 * (end - start), kilobytes * 1024 / 1e6
+    ready, end, kilobytes = map(float, child.stdout.split()[-3:])
+    return 1e3 * (end - ready), kilobytes * 1024 / 1e6, 1e3 * (ready - start)
 
 
 def main() -> None:
@@ -54,7 +58,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     names, holds = [OURS, *PEERS], []
-    print_header("Model", *(f"{name}, {unit}" for unit in ("ms", "MB") for name in names), "Holds")
+    titles = (f"{name}, {unit}" for unit in ("ms", "MB") for name in names)
+    print_header("Model", "Python and NumPy, ms", *titles, "Holds")
     with tempfile.TemporaryDirectory() as bytecode:
         for model, library in compiled(arguments):
             files = {OURS: library} | dict.fromkeys(READERS.get(model.suffix, ()), model)
@@ -66,11 +71,11 @@ def main() -> None:
                 for _ in range(arguments.rounds)
             ]
             figures = dict(zip(jobs, np.median(turns, axis=0)))
-            ms, mb = figures[OURS]
+            ms, mb, before = figures[OURS]
             peers = [figures[name] for name in PEERS if name in figures]
             holds.append(all(ms < peer[0] and mb <= MOST_MEMORY * peer[1] for peer in peers))
-            cells = (f"{figures[n][i]:.0f}" if n in figures else "" for i in (0, 1) for n in names)
-            print_row(model.stem, *cells, "yes" if holds[-1] else "NO")
+            cells = (f"{figures[n][i]:.1f}" if n in figures else "" for i in (0, 1) for n in names)
+            print_row(model.stem, f"{before:.0f}", *cells, "yes" if holds[-1] else "NO")
     sys.exit(not all(holds))
 
 

@@ -13,9 +13,8 @@ import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int, c_void_p
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -42,8 +41,7 @@ class LoadError(Exception):
     """A file that is no qcompile library, or one that cannot run on this machine."""
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):  # a dataclass would add half to the time of importing this file
     """An input or output. If it is quantized, a real value is `scale * (stored - zero_point)`.
 
     `alias` is a second name that `Model.run` knows it by: the one in a TFLite model's signature.

@@ -46,7 +46,7 @@ def description(
     options: Mapping[str, object],
 ) -> str:
     def described(ports: list[Port]) -> list[dict[str, object]]:
-        return [asdict(port) | {"dtype": port.dtype.name} for port in ports]
+        return [port._asdict() | {"dtype": port.dtype.name} for port in ports]
 
     fields = {
         "format_version": FORMAT_VERSION,

@@ -1,6 +1,8 @@
 """The arena's plan, and what is stored in the file and at load."""
 
 import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,3 +110,16 @@ def test_constants_of_any_type(tmp_path, dtype):
     y, c = qcompile.load(tmp_path / "m.so")(ramp(3))
     assert y.tolist() == [1, 1, 3]
     np.testing.assert_array_equal(c, values, strict=True)
+
+
+def test_the_files_weights_leave_memory_and_come_back_when_read(tmp_path):
+    graph, table = Lowered(), np.random.default_rng(0).integers(0, 99, (256, 2**16), np.uint8)
+    doubled = graph.map(lambda a: a + a, constant(table))
+    x = graph.input("x", table.shape, "uint8")
+    y = graph.map(lambda a, b, c: a + b - c, x, doubled, constant(table))
+    write(tmp_path / "m.so", graph.module({"y": y}))
+    model = qcompile.load(tmp_path / "m.so")
+    mappings = Path("/proc/self/smaps").read_text().split(f"{tmp_path}/m.so\n")[1:]
+    resident = sum(1024 * int(re.search(r"Rss: +(\d+)", text)[1]) for text in mappings)
+    assert 0 < resident < table.nbytes / 2
+    np.testing.assert_array_equal(model(np.ones_like(table)), table + 1)

@@ -1,10 +1,13 @@
 /* Loading a model, its contexts, and a call. */
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/queue.h>
+#include <unistd.h>
 
 #include "runtime.h"
 
@@ -68,6 +71,28 @@ static qc_memory memory_of(const qc_session *session, qc_region arena, qc_arena_
 static void copy_all(int count, const qc_copy *copies, const qc_memory *memory) {
   for (int i = 0; i < count; i++)
     memcpy(qc_address(memory, copies[i].to), qc_address(memory, copies[i].from), copies[i].bytes);
+}
+
+/* Whether these addresses come straight from a file. An unpacker may have put them elsewhere. */
+static bool is_mapped_file(uintptr_t start, uintptr_t end) {
+  FILE *maps = fopen("/proc/self/maps", "re");
+  uintptr_t from, to;
+  unsigned long long inode;
+  bool found = false;
+  while (maps && !found &&
+         fscanf(maps, "%" SCNxPTR "-%" SCNxPTR " %*s %*s %*s %llu%*[^\n]", &from, &to, &inode) == 3)
+    found = from <= start && end <= to && inode;
+  if (maps) fclose(maps);
+  return found;
+}
+
+/* Once packed, few of the file's weights are read again, and those few come back by themselves. */
+static void release_constants(void) {
+  uintptr_t start = (uintptr_t)qc_model.constants, end = (uintptr_t)qc_model.constants_end;
+  if (end - start < HUGE_PAGE) return;
+  uintptr_t page = sysconf(_SC_PAGESIZE);
+  start += -start % page, end -= end % page;
+  if (is_mapped_file(start, end)) madvise((void *)start, end - start, MADV_DONTNEED);
 }
 
 static qcompile_status no_memory(qcompile_error *error) {
@@ -152,6 +177,7 @@ static qcompile_status pack_weights(qc_session *session, qcompile_error *error) 
   qc_memory memory = memory_of(session, arena, level->load_memory);
   qc_pool_execute(session->pool, level->load, &memory, false, NULL);
   unmap_region(arena);
+  release_constants();
   return QCOMPILE_OK;
 }
 

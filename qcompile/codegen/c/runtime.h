@@ -84,7 +84,7 @@ typedef struct {
 } qc_plan;
 
 typedef struct {
-  const char *description, *target, *constants;
+  const char *description, *target, *constants, *constants_end;
   int32_t step_count;
   const qc_step *steps;
   int32_t inputs, outputs, variant_count;
