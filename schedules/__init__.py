@@ -6,7 +6,16 @@ from dataclasses import dataclass, replace
 
 from tvm import relax
 
-from qcompile.schedules import contraction, cuda, depthwise, generic, rows, short_sums, winograd
+from qcompile.schedules import (
+    contraction,
+    cuda,
+    depthwise,
+    extremes,
+    generic,
+    rows,
+    short_sums,
+    winograd,
+)
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Lowered, Program
 from qcompile.schedules.knobs import Choice, Choices, UnfitError
@@ -29,6 +38,7 @@ TEMPLATES = {
     "winograd": winograd.lower,
     "short_sums": short_sums.lower,
     "contraction": contraction.lower,
+    "extremes": extremes.lower,
     "rows": rows.lower,
 }
 

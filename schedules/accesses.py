@@ -19,20 +19,18 @@ class Access:
     buffer: tirx.Buffer
     indices: Sequence[ir.Expr]
 
-    def axis_of(self, var: ir.Var) -> int | None:
-        """The one axis whose index depends on `var`, if it grows with it by ones."""
-        axes = [axis for axis, index in enumerate(self.indices) if var in variables_in(index)]
-        if len(axes) != 1:
-            return None
-        offset = sym.Analyzer().simplify(self.indices[axes[0]] - var)
-        return None if var in variables_in(offset) else axes[0]
+    def depth(self, var: ir.Var) -> int:
+        """The number of indices up to the first that depends on `var`; 0 if none does."""
+        return next((n for n, i in enumerate(self.indices, 1) if var in variables_in(i)), 0)
 
     def stride(self, var: ir.Var) -> int | None:
-        """The elements from one value of `var` to the next; None if they are not a plain row."""
-        if var not in variables_in(*self.indices):
+        """The elements from one value of `var` to the next; None unless it counts one axis."""
+        if not (depth := self.depth(var)):
             return 0
-        axis = self.axis_of(var)
-        return None if axis is None else math.prod(map(int, list(self.buffer.shape)[axis + 1 :]))
+        offset = sym.Analyzer().simplify(self.indices[depth - 1] - var)
+        if var in variables_in(offset, *self.indices[depth:]):
+            return None
+        return math.prod(map(int, list(self.buffer.shape)[depth:]))
 
 
 def accesses_of(body: tirx.Stmt) -> list[Access]:
@@ -45,6 +43,17 @@ def accesses_of(body: tirx.Stmt) -> list[Access]:
     tvm_ffi.structural_walk(body, notes)
     positions = variables_in(body)
     return [each for each in found if each.indices[1:] or positions & counted_in(*each.indices)]
+
+
+def accumulated_in(body: tirx.Stmt) -> set[tirx.Buffer]:
+    """The buffers that `body` both reads and writes."""
+    read, written = set(), set()
+    notes = [
+        (ir.TensorLoad, lambda load: read.add(load.source)),
+        (tirx.BufferStore, lambda store: written.add(store.buffer)),
+    ]
+    tvm_ffi.structural_walk(body, notes)
+    return read & written
 
 
 def tested_in(body: tirx.Stmt) -> set[ir.Var]:

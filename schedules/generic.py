@@ -1,4 +1,8 @@
-"""The rule for any group: its plain expression, threaded and vectorized."""
+"""The rule for any group: its plain expression, threaded and vectorized.
+
+Vectors run along the last axis, and on through the axes before it while every buffer is contiguous.
+Short rows are split into planes instead, and an input that runs the other way is transposed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +21,7 @@ from qcompile.schedules.accesses import accesses_of, counted_in, tested_in
 from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Kernel, Program
 from qcompile.schedules.loops import cuts_of, extent_of
-from qcompile.schedules.strips import run_on, vectorize
+from qcompile.schedules.strips import SHORT_VECTOR, vectorize
 from qcompile.schedules.transposes import transpose
 from qcompile.targets import Target
 
@@ -26,7 +30,7 @@ _PARALLEL_VECTORS = 2048
 _ENOUGH_TASKS = 32
 # Last axes with fewer elements than this are unrolled, and the axis before them takes the lanes.
 FEWEST_LANES = 4
-_FEW_LANES = 8
+# The `_operations` that repay splitting a row into planes, and those that need more lanes.
 _SOME_OPERATIONS, _MANY_OPERATIONS = 12, 16
 
 
@@ -147,9 +151,10 @@ def _input_rows_axis(body: s_tir.SBlock, axis: int) -> int | None:
 
 def _run_of(sch: s_tir.Schedule, block: SBlockRV, shape: Shape, lanes: int) -> list[int]:
     """The last axes, so far as they are one run of elements in each buffer and vectors need it."""
-    body, run, length = sch.get(block), [], 1
+    body, length = sch.get(block), 1
     accesses, counted = accesses_of(body.body), counted_in(body.body.value)
-    streamed = None
+    run: list[int] = []
+    streamed: list[bool] = []
     for axis in reversed([axis for axis, extent in enumerate(shape) if extent > 1]):
         var, cuts = body.iter_vars[axis].var, cuts_of(sch, block, axis)
         strides = [access.stride(var) for access in accesses]
@@ -164,7 +169,7 @@ def _run_of(sch: s_tir.Schedule, block: SBlockRV, shape: Shape, lanes: int) -> l
 
 def _planes_of(body: s_tir.SBlock, shape: Shape, length: int) -> tuple[int, list[int]] | None:
     """The axes of rows and of columns, if planes beat vectors along a run of that length."""
-    ragged = length < planes.WIDEST_ROW and length % _FEW_LANES
+    ragged = length < planes.WIDEST_ROW and length % SHORT_VECTOR
     if length >= FEWEST_LANES and not (ragged and _operations(body) >= _SOME_OPERATIONS):
         return None
     for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
@@ -187,17 +192,19 @@ def schedule_block(
         return
     shape = tuple(extent_of(sch, loop) for loop in kept)
     run = _run_of(sch, block, shape, lanes)
-    threads = partial(_thread, sch, target) if threaded else lambda *_: None
+    thread = partial(_thread, sch, target) if threaded else lambda *_, **__: None
     if found := _planes_of(body, shape, math.prod(shape[axis] for axis in run)):
-        along, inner = loops[found[0]], [loops[axis] for axis in found[1]]
-        outer = [loop for axis, loop in enumerate(loops[: found[0]]) if axis not in found[1]]
-        sch.reorder(*outer, along, *inner)
-        threads(outer, [along, *inner], True)
+        axis, columns = found
+        outer = [loop for n, loop in enumerate(loops[:axis]) if n not in columns]
+        inner = [loops[n] for n in (axis, *columns)]
+        sch.reorder(*outer, *inner)
+        thread(outer, inner)
         if reduced:
             sch.decompose_reduction(block, reduced[0])
-        planes.vectorize(sch, along, lanes)
+        planes.vectorize(sch, inner[0], lanes)
         return
-    axis = run[0] if run[1:] else vector_axis(shape)
+    merges = len(run) > 1
+    axis = run[0] if merges else vector_axis(shape)
     if not cuts_of(sch, block, axis) and body.iter_vars[axis].var in tested_in(body.body):
         axis = rank - 1
     along, short, cuts = kept[axis], kept[axis + 1 :], cuts_of(sch, block, axis)
@@ -205,21 +212,17 @@ def schedule_block(
     if across is not None and shape[across] >= FEWEST_LANES:
         outer = [*kept[:across], *kept[across + 1 : axis]]
         sch.reorder(*outer, kept[across], along)
-        threads(outer, [kept[across], along], True)
-        transpose(sch, kept[across], str(body.reads[0].source.dtype))
+        thread(outer, [kept[across], along])
+        transpose(sch, kept[across], str(body.reads[0].source.dtype), lanes)
         return
-    threads(kept[:axis], loops[axis:], not reduced)
-    marked = [(along, cuts)]
+    thread(kept[:axis], loops[axis:], divisible=not reduced)
     if reduced:
         sch.reorder(*reduced, along, *short)
         start = sch.decompose_reduction(block, reduced[0])
-        marked.append((sch.get_loops(start)[axis - rank], []))
-    for loop, joints in marked:
-        vectorize(sch, loop, lanes, joints)
-        if run[1:]:
-            run_on(sch, loop)
-    for loop in () if run[1:] else short:
+        vectorize(sch, sch.get_loops(start)[axis - rank], lanes, runs_on=merges)
+    for loop in () if merges else short:
         sch.unroll(loop)
+    vectorize(sch, along, lanes, cuts, runs_on=merges)
 
 
 def _thread(
@@ -227,7 +230,8 @@ def _thread(
     target: Target,
     outer: Sequence[LoopRV],
     inner: Sequence[LoopRV],
-    divisible: bool,
+    *,
+    divisible: bool = True,
 ) -> None:
     """Threads the outer loops, or if they run once and it is `divisible`, the first inner one."""
     if _work(sch, outer) > 1:

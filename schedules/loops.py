@@ -13,6 +13,11 @@ def round_up(size: int, multiple: int) -> int:
     return math.ceil(size / multiple) * multiple
 
 
+def power_of_two(most: int) -> int:
+    """The largest one up to `most`."""
+    return 1 << most.bit_length() - 1
+
+
 def divisors(number: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
     return sorted({*small, *(number // d for d in small)})

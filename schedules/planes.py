@@ -17,7 +17,8 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
-from qcompile.schedules.accesses import Access, accesses_of, tested_in, variables_in
+from qcompile.schedules.accesses import Access, accesses_of, accumulated_in, tested_in, variables_in
+from qcompile.schedules.loops import power_of_two
 from qcompile.schedules.strips import as_vector, substitute
 from qcompile.schedules.transposes import shuffle_lanes, turn
 from qcompile.schedules.vectors import joined
@@ -39,7 +40,7 @@ def columns_of(body: s_tir.SBlock, axis: int) -> list[int] | None:
         if width is None or width > WIDEST_ROW:
             return None
         if width > 1:
-            end = access.axis_of(row) + 1
+            end = access.depth(row)
             fixed |= variables_in(*access.indices[:end])
             inner |= variables_in(*access.indices[end:])
     inner &= set(variables)
@@ -63,60 +64,45 @@ def split_into_planes(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> t
 
 
 def _in_strips(loop: tirx.For) -> tirx.Stmt:
-    row, rows = loop.loop_var, int(loop.extent)
-    lanes = min(int(loop.annotations[_MARK]), 2 ** int(math.log2(rows)))
-    if any(access.stride(row) > _FEW_PLANES for access in accesses_of(loop.body)):
+    row, rows, sums = loop.loop_var, int(loop.extent), accumulated_in(loop.body)
+    lanes = min(int(loop.annotations[_MARK]), power_of_two(rows))
+    if any((access.stride(row) or 0) > _FEW_PLANES for access in accesses_of(loop.body)):
         lanes = min(lanes, _TILED_LANES)
     strip, lane = tirx.Var("strip", "int32"), tirx.Var("lane", "int32")
-    # A last strip that is not full overlaps the one before, and writes the same values again.
+    # A last strip that is not full overlaps the one before. Sums grow in tiles, so that it only
+    # writes the same values again.
     start = tirx.min(strip * lanes, rows - lanes)
     tiles: dict[tvm_ffi.StructuralKey, _Tile] = {}
-    read, written = {}, {}
+    written: set[tirx.Buffer] = set()
 
-    def in_tile(access: Access, used: dict["_Tile", None]) -> tuple[tirx.Buffer, list[ir.Expr]]:
-        end, column = access.axis_of(row) + 1, 0
-        first = [substitute(index, row, start) for index in access.indices[:end]]
+    def place(access: Access) -> tuple[tirx.Buffer, Sequence[ir.Expr]]:
+        width, depth, column = access.stride(row) or 0, access.depth(row), 0
+        if width <= 1 and access.buffer not in sums:
+            return access.buffer, access.indices
+        first = [substitute(index, row, start) for index in access.indices[:depth]]
         key = tvm_ffi.StructuralKey([access.buffer, *first])
-        if key not in tiles:
-            tiles[key] = _Tile.of(access.buffer, first, access.stride(row), lanes)
-        used[tiles[key]] = None
-        for index, extent in list(zip(access.indices, access.buffer.shape))[end:]:
+        tile = tiles.setdefault(key, _Tile.of(access.buffer, first, width, lanes))
+        for index, extent in list(zip(access.indices, access.buffer.shape))[depth:]:
             column = column * extent + index
-        return tiles[key].planes, [column * lanes + lane]
+        return tile.planes, [column * lanes + lane]
 
-    sums = {
-        store.buffer for store in _stores(loop.body) if store.buffer in variables_in(store.value)
-    }
+    def load(old: ir.TensorLoad) -> ir.Expr:
+        return tirx.BufferLoad(*place(Access(old.source, list(old.indices))))
 
-    def is_tiled(access: Access) -> bool:
-        return access.buffer in sums or (access.stride(row) or 0) > 1
+    def store(old: tirx.BufferStore) -> tirx.Stmt:
+        written.add(old.buffer)
+        buffer, index = place(Access(old.buffer, list(old.indices)))
+        new = substitute(tirx.BufferStore(buffer, old.value, index), row, start + lane)
+        return as_vector(new, lane, 0, lanes)
 
-    def from_tile(load: ir.TensorLoad) -> ir.Expr:
-        access = Access(load.source, list(load.indices))
-        return tirx.BufferLoad(*in_tile(access, read)) if is_tiled(access) else load
-
-    def to_tile(store: tirx.BufferStore) -> tirx.Stmt:
-        if is_tiled(access := Access(store.buffer, list(store.indices))):
-            planes, index = in_tile(access, written)
-            store = tirx.BufferStore(planes, store.value, index)
-        return as_vector(substitute(store, row, start + lane), lane, 0, lanes)
-
-    body = tvm_ffi.structural_map(loop.body, [(ir.TensorLoad, from_tile)])
-    body = tvm_ffi.structural_map(body, [(tirx.BufferStore, to_tile)])
-    steps = [tirx.AllocBuffer(tile.planes) for tile in tiles.values()]
-    for tile in read:
-        if tile not in written:
-            tile.split(steps)
-    steps.append(body)
-    for tile in written:
-        tile.interleave(steps)
-    return tirx.For(strip, 0, math.ceil(rows / lanes), loop.kind, tirx.stmt_seq(*steps))
-
-
-def _stores(body: tirx.Stmt) -> list[tirx.BufferStore]:
-    found: list[tirx.BufferStore] = []
-    tvm_ffi.structural_walk(body, [(tirx.BufferStore, found.append)])
-    return found
+    body = tvm_ffi.structural_map(loop.body, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
+    before, after = [tirx.AllocBuffer(tile.planes) for tile in tiles.values()], [body]
+    for tile in tiles.values():
+        if tile.buffer in written:
+            tile.interleave(after)
+        else:
+            tile.split(before)
+    return tirx.For(strip, 0, math.ceil(rows / lanes), loop.kind, tirx.stmt_seq(*before, *after))
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +122,7 @@ class _Tile:
         return _Tile(buffer, [*first, *padding], width, lanes, planes)
 
     def split(self, steps: list[tirx.Stmt]) -> None:
+        """Adds the statements that fill the planes from the rows."""
         if self.width <= _FEW_PLANES:
             rows = tirx.BufferLoad(self.buffer, self._run(0, self._size))
             for column in range(self.width):
@@ -151,6 +138,7 @@ class _Tile:
                 steps.append(tirx.BufferStore(self.planes, plane, self._plane(column)))
 
     def interleave(self, steps: list[tirx.Stmt]) -> None:
+        """Adds the statements that fill the rows from the planes."""
         planes = [tirx.BufferLoad(self.planes, self._plane(n)) for n in range(self.width)]
         if self.width <= _FEW_PLANES:
             order = [n % self.width * self.lanes + n // self.width for n in range(self._size)]
@@ -165,7 +153,7 @@ class _Tile:
                 offset, spans = row * self.width + left, [(0, side)]
                 # What a square has beyond a narrow row, the next rows overwrite, if there are any.
                 if offset + side > self._size:
-                    half = 2 ** int(math.log2(self.width))
+                    half = power_of_two(self.width)
                     spans = [(0, half), (self.width - half, half)]
                 for skip, length in spans:
                     lanes = [row - row % side + skip + n for n in range(length)]

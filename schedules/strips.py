@@ -15,22 +15,27 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
+from qcompile.schedules.accesses import accumulated_in
+from qcompile.schedules.loops import power_of_two
+
 _LANES = "qcompile.lanes"
 _CUTS = "qcompile.cuts"
 _RUNS_ON = "qcompile.runs_on"
-_FEW_LANES = 8  # shorter vectors take no less time
+SHORT_VECTOR = 8  # lanes; fewer take no less time
 
 
-def vectorize(sch: s_tir.Schedule, loop: LoopRV, lanes: int, cuts: Iterable[int] = ()) -> None:
-    """Marks an innermost loop. If it is parallel, so are the loops over its whole vectors."""
+def vectorize(
+    sch: s_tir.Schedule, loop: LoopRV, lanes: int, cuts: Iterable[int] = (), runs_on: bool = False
+) -> None:
+    """Marks an innermost loop. If it is parallel, so are the loops over its whole vectors.
+
+    One that `runs_on` is merged with those inside it: in all buffers, each row follows the last.
+    """
+    if runs_on:
+        sch.annotate(loop, _RUNS_ON, 1)
     extent = int(sch.get(loop).extent)
     sch.annotate(loop, _LANES, lanes)
     sch.annotate(loop, _CUTS, sorted({0, extent, *(cut for cut in cuts if 0 < cut < extent)}))
-
-
-def run_on(sch: s_tir.Schedule, loop: LoopRV) -> None:
-    """Makes a marked loop one with those inside it, if each row follows the last in all buffers."""
-    sch.annotate(loop, _RUNS_ON, 1)
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="CutIntoStrips")
@@ -44,15 +49,13 @@ def cut_into_strips(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tir
 
 
 def _strips(loop: tirx.For) -> Iterator[tirx.Stmt]:
-    lanes, repeatable = int(loop.annotations[_LANES]), not _accumulates(loop.body)
+    lanes, repeatable = int(loop.annotations[_LANES]), not accumulated_in(loop.body)
     for start, end in pairwise(map(int, loop.annotations[_CUTS])):
         body, var = loop.body, loop.loop_var
-        if _RUNS_ON in loop.annotations:
-            while isinstance(body, tirx.For):
-                length = int(body.extent)
-                first = tirx.const(start, "int32")
-                body, var = substitute(body.body, var, first), body.loop_var
-                start, end = 0, (end - start) * length
+        while _RUNS_ON in loop.annotations and isinstance(body, tirx.For):
+            # The inner index goes past its row's end, which is right once buffers are flat.
+            first, start, end = tirx.const(start, "int32"), 0, (end - start) * int(body.extent)
+            body, var = substitute(body.body, var, first), body.loop_var
         vector = partial(as_vector, body, var)
         whole, rest = divmod(end - start, lanes)
         if whole:
@@ -69,22 +72,12 @@ def _tails(start: int, end: int, rest: int, repeatable: bool) -> Iterator[tuple[
     twice is harmless, the last vector reaches back in place of several short ones.
     """
     while rest:
-        length = 1 << rest.bit_length() - 1
-        pays = rest > 1.5 * length or length < _FEW_LANES
+        length = power_of_two(rest)
+        pays = rest > 1.5 * length or length < SHORT_VECTOR
         if repeatable and length < rest and 2 * length <= end - start and pays:
             length *= 2
         yield min(end - rest, end - length), length
         rest = max(0, rest - length)
-
-
-def _accumulates(body: tirx.Stmt) -> bool:
-    read, written = set(), set()
-    notes = [
-        (ir.TensorLoad, lambda load: read.add(load.source)),
-        (tirx.BufferStore, lambda store: written.add(store.buffer)),
-    ]
-    tvm_ffi.structural_walk(body, notes)
-    return bool(read & written)
 
 
 def as_vector(body: tirx.Stmt, var: ir.Var, start: ir.Expr | int, length: int) -> tirx.Stmt:

@@ -13,8 +13,9 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
+from qcompile.schedules.loops import power_of_two
 from qcompile.schedules.strips import as_vector, substitute
-from qcompile.schedules.vectors import element_of, lane_count
+from qcompile.schedules.vectors import element_of, joined, lane_count
 
 _MARK = "qcompile.tile"
 # Every instruction set interleaves registers of this size in one step.
@@ -25,8 +26,9 @@ def shuffle_lanes(dtype: str) -> int:
     return max(4, _SHUFFLE_BYTES // np.dtype(dtype).itemsize)
 
 
-def transpose(sch: s_tir.Schedule, along_input: LoopRV, dtype: str) -> None:
-    sch.annotate(along_input, _MARK, shuffle_lanes(dtype))
+def transpose(sch: s_tir.Schedule, along_input: LoopRV, dtype: str, lanes: int) -> None:
+    """Squares of the input's type stand side by side in a tile, to fill that many lanes."""
+    sch.annotate(along_input, _MARK, [shuffle_lanes(dtype), lanes])
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="TransposeTiles")
@@ -38,8 +40,12 @@ def transpose_tiles(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tir
 
 
 def _in_tiles(outer: tirx.For, inner: tirx.For) -> tirx.Stmt:
-    loops, side = (outer, inner), int(outer.annotations[_MARK])
-    height, width = sizes = [min(side, 2 ** int(math.log2(int(loop.extent)))) for loop in loops]
+    loops, (side, lanes) = (outer, inner), map(int, outer.annotations[_MARK])
+    height = min(side, power_of_two(int(outer.extent)))
+    width = min(max(side, lanes), power_of_two(int(inner.extent)))
+    # Beside a square that is not whole, others would not line up with the shuffles.
+    width = width if height == side else min(width, side)
+    sizes, count = (height, width), min(side, width)
     tiles = [tirx.Var("tile", "int32") for _ in loops]
     # A last tile that is not full overlaps the one before, and writes the same values again.
     top, left = (
@@ -54,15 +60,16 @@ def _in_tiles(outer: tirx.For, inner: tirx.For) -> tirx.Stmt:
         *leading, last = load.indices
         if not last.same_as(outer.loop_var):
             return load
-        rows = (
+        rows = [
             tirx.BufferLoad(
                 load.source,
                 [substitute(i, inner.loop_var, left + n) for i in leading]
                 + [tirx.Ramp(top, 1, height)],
             )
             for n in range(width)
-        )
-        tile = turn(list(rows), height, turning)
+        ]
+        squares = [joined(rows[n::count], height * width // count) for n in range(count)]
+        tile = turn(squares, height, turning)
         return tirx.BufferLoad(tile, [row * width + inner.loop_var - left])
 
     body = tvm_ffi.structural_map(inner.body, [(ir.TensorLoad, from_tile)])

@@ -81,8 +81,22 @@ def _sink(graph: Rewriter, var: relax.Var, call: relax.Call, wanted: Order | Non
         return axes.permute(graph, call.args[0], axes.order_of(call))
     if name == RESHAPE:
         return _reshape(graph, call, wanted)
+    if name in ("relax.min", "relax.max") and size_of(call) == 1:
+        return _extreme(graph, var, call)
     passed = _pass_permute(graph, var, wanted, _LAYERS)
     return _pass_reshape(graph, var, _LAYERS) if passed is var else passed
+
+
+def _extreme(graph: Rewriter, var: relax.Var, call: relax.Call) -> relax.Expr:
+    """The extreme of a whole tensor needs none of the moves before it."""
+    x, permuted_on_the_way = call.args[0], False
+    while moved := graph.match(x, RESHAPE, PERMUTE):
+        permuted_on_the_way |= op_name(graph.producer(x)) == PERMUTE
+        x = moved[0]
+    if not permuted_on_the_way:
+        return var
+    whole = graph.emit(rebuilt(call, x, axis=None, keepdims=False))
+    return axes.reshape(graph, whole, shape_of(call))
 
 
 def _pass_permute(graph: Rewriter, x: relax.Expr, wanted: Order | None, layers: int) -> relax.Expr:

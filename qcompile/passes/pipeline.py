@@ -26,6 +26,7 @@ from qcompile.passes.requantization import requantize_sums
 from qcompile.passes.rewrite import Refusal
 from qcompile.passes.round_trips import remove_round_trips
 from qcompile.passes.scaled_operands import fold_operand_factors
+from qcompile.passes.separate_pools import separate_pools
 from qcompile.passes.sink_dequantize import sink_dequantize
 from qcompile.passes.tables import tabulate
 from qcompile.passes.widened_codes import narrow_widened_codes
@@ -74,6 +75,7 @@ def optimize(
         requantize_sums(),
         narrow_dead_channels(),
         fold_padding(),
+        separate_pools(),
         permute_flattened_weights(),
         merge_common_subexpressions(),
         fold_constants(),

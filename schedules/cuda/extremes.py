@@ -6,26 +6,21 @@ from collections.abc import Callable
 from tvm import ir, te
 
 from qcompile.graph import shape_of
-from qcompile.ops.reduction import reduce_max, reduce_min
 from qcompile.ops.registry import compute
 from qcompile.schedules.cuda import generic
-from qcompile.schedules.group import Group, is_elementwise
+from qcompile.schedules.extremes import reducer_of
+from qcompile.schedules.group import Group
 from qcompile.schedules.kernel import Declined, Lowered, Program
 from qcompile.schedules.loops import unravel
 
-_REDUCERS = {"relax.max": reduce_max, "relax.min": reduce_min}
 _FAN_IN = 64
-_FEWEST_ELEMENTS = _FAN_IN**2
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
-    if group.op not in _REDUCERS or any(math.prod(shape_of(r)) != 1 for r in group.results):
+    reducer = reducer_of(group)
+    if reducer is None:
         return Declined()
-    shape = shape_of(group.operands[0])
-    reductions = sum(not is_elementwise(call) for call in group.steps.values())
-    if math.prod(shape) < _FEWEST_ELEMENTS or reductions > 1:
-        return Declined()
-    kernel, reducer = group.kernel(program, "extreme"), _REDUCERS[group.op]
+    kernel, shape = group.kernel(program, "extreme"), shape_of(group.operands[0])
     x = group.tensor(kernel, group.operands[0])
     level = _level(reducer, lambda i: x(*unravel(i, shape)), math.prod(shape))
     while (size := int(level.shape[0])) > 1:

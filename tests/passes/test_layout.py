@@ -8,6 +8,7 @@ from qcompile.graph import attributes_of, constant, dtype_of, shape_of
 from qcompile.passes.channels_last import channels_last
 from qcompile.passes.flatten import permute_flattened_weights
 from qcompile.passes.fold_padding import fold_padding
+from qcompile.passes.separate_pools import separate_pools
 from tests.passes.graphs import TO_NCHW, TO_NHWC, Net, calls, checked, f32, optimized, run_time_ops
 
 BETWEEN_PERMUTES = {
@@ -41,6 +42,25 @@ def test_a_reduction_can_swallow_a_permutation():
     net = Net()
     module = net.finish(net.op("sum", net.permute(net.floats(2, 3, 4, 5), TO_NCHW), [2, 3]))
     assert run_time_ops(checked(channels_last(), module)) == ["sum"]
+
+
+def test_the_extreme_of_everything_needs_no_permutation():
+    net = Net()
+    merged = net.reshape(net.permute(net.floats(3, 5, 4), (1, 0, 2)), 5, 12)
+    result = checked(channels_last(), net.finish(net.op("max", merged, keepdims=True)))
+    assert not calls(result, "permute_dims")
+
+
+@pytest.mark.parametrize(
+    ("size", "strides", "dtype", "pools"),
+    [(5, 1, "uint8", 2), (9, 2, "int8", 2), (3, 1, "uint8", 1), (5, 5, "int8", 1), (9, 1, "", 1)],
+)
+def test_a_large_max_pool_of_integers_is_separated(size, strides, dtype, pools):
+    net = Net()
+    x = net.codes(1, 13, 21, 3, dtype=dtype) if dtype else net.floats(1, 13, 21, 3)
+    geometry = {"strides": (strides, 2), "padding": (2, 1, 0, 2), "dilation": (1, 2)}
+    pooled = net.op("max_pool2d", x, (size, size), layout="NHWC", **geometry)
+    assert len(calls(checked(separate_pools(), net.finish(pooled)), "max_pool2d")) == pools
 
 
 def test_no_permutation_is_added_where_none_would_cancel():

@@ -103,6 +103,8 @@ def movement_and_reductions():
         of_arrays(lambda x: op.sum(x, -1, keepdims=True), floats(300, 131)),
         of_arrays(lambda x: op.sum(x, [1, 2]), floats(2, 7, 7, 70)),
         of_arrays(op.min, floats(77, 500)),
+        of_arrays(lambda x: op.max(x, keepdims=True), np.arange(5000).astype("int16")),
+        of_arrays(op.min, floats(7, 500)),
         of_arrays(op.sum, floats(0)),
         of_arrays(lambda x: op.sum(x, 0), floats(0, 9)),
         of_arrays(lambda x: op.argmax(x, -1), bytes_(90, 21)),
