@@ -1,6 +1,7 @@
 """The `qcompile` command. Each subcommand has `EXAMPLE`, `add_arguments` and `execute`."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -33,6 +34,8 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the command's status, or 1 after an error. A wrong command line exits with 2."""
     options = _parsed([*(sys.argv[1:] if arguments is None else arguments)])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="qcompile: %(message)s")
     try:
         return COMMANDS[options.command].execute(options) or 0

@@ -22,7 +22,7 @@ def read_labels(path: Path) -> list[str]:
     with suppress(json.JSONDecodeError):
         if isinstance(stored := json.loads(text), dict | list):
             return _from_json(stored, path)
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    lines = [" ".join(line.split()) for line in text.split("\n") if line.strip()]
     numbered = {int(match[1]): match[2] for match in map(_NUMBERED.fullmatch, lines) if match}
     if numbered.keys() == set(range(len(lines))):
         return [numbered[number] for number in range(len(lines))]

@@ -60,7 +60,7 @@ def test_the_profile(library, capsys):
         assert sum(row.share for row in variant.layers) == pytest.approx(1)
         assert all(row.median_ms > 0 and row.of_peak > 0 and row.bound for row in variant.layers)
     assert "measured peak" in str(timing)
-    assert str(timing).endswith("64x16   'second'")
+    assert "64x16   'second'\nslowest layer: " in str(timing)
 
     assert main(["bench", library.library, "--per-layer", "--json"]) == 0
     first, _ = json.loads(capsys.readouterr().out)["variants"][0]["layers"]
