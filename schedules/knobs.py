@@ -5,8 +5,9 @@ A template keeps its knobs in a frozen dataclass of integers, booleans and strin
     knobs = program.choose(Space(by_cost(options), {"block": divisors(outputs)}))
 
 once, after its last `Declined` and before it declares a kernel. It gets the default, or what a
-record or a trial asks for. Every member of the space must give the same bits. Records store the
-names of templates and knobs, so rename a knob when its meaning changes.
+record or a trial asks for; `program.knobs` is None unless one asks, so a template can leave to the
+next a group that it might still be tuned to win. Every member of the space must give the same bits.
+Records store the names of templates and knobs, so rename a knob when its meaning changes.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

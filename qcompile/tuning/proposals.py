@@ -107,7 +107,7 @@ def _modelled(task: Task) -> Iterator[Choice]:
     """The other templates' defaults, and the best that the cost models find in other ways."""
     yield from (Choice(template, vars(space.default)) for template, space in task.spaces.items())
     template, space = next(iter(task.spaces.items()))
-    yield from (choice for choice in defaults_elsewhere(task) if choice.template == template)
+    yield from defaults_elsewhere(task)
     # For each knob in turn, the cheapest option with a value of it that is new.
     firsts: dict[str, dict[Value, Any]] = {name: {} for name in vars(space.default)}
     for knobs in map(vars, space.ranked):

@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from typing import Any, NoReturn
 
 import tvm
@@ -39,7 +41,7 @@ class Task:
     workload: str
     group: Group  # the first layer's
     varying: set[relax.Var]  # the parameters of `group` that change from call to call
-    spaces: dict[str, Space[Any]]  # of the templates that take it, the default's first
+    own: dict[str, Space[Any]]  # the default's space, by its template
     layers: list[Layer] = field(default_factory=list)
     seconds: float = 0  # that all of `layers` take by default; a guess until the model is timed
     ratios: dict[Choice, float] = field(default_factory=dict)  # to the default; inf if it failed
@@ -49,9 +51,16 @@ class Task:
     earlier: set[Choice] = field(default_factory=set)  # tried before this run
     written: list[Record] = field(default_factory=list)  # in this run
 
+    @cached_property
+    def spaces(self) -> dict[str, Space[Any]]:
+        """Of all templates that take it when a record asks, some of which would not by default."""
+        asked = _Survey(self.setting.target, self.setting.threads, knobs={})
+        others = (name for name in RULES[type(asked.target)].templates if name not in self.own)
+        return self.own | {name: s for name, s in _answers(self.group, asked, others) if s}
+
     @property
     def default(self) -> Choice:
-        template, space = next(iter(self.spaces.items()))
+        template, space = next(iter(self.own.items()))
         return Choice(template, vars(space.default))
 
     @property
@@ -113,8 +122,8 @@ def tasks_of(
     """Identical layers make one task, which goes on from the `known` records."""
     tasks: dict[tuple[str, str], Task] = {}
     for group, varying in (each for module in fused for each in groups_of(module)):
-        if spaces := spaces_of(group, setting.target, setting.threads):
-            new = Task(setting, workload_of(group), group, varying, spaces)
+        if own := default_space(group, setting.target, setting.threads):
+            new = Task(setting, workload_of(group), group, varying, own)
             task = tasks.setdefault((new.workload, new.default.template), new)
             task.layers.append(layer := describe_group(group.function))
             task.seconds += _SECONDS_PER_PRODUCT * (layer.multiply_adds + 8 * layer.moved_bytes)
@@ -158,27 +167,28 @@ class _Survey(Program):
         raise _AnswerError(None)
 
 
-def spaces_of(group: Group, target: Target, threads: int) -> dict[str, Space[Any]]:
-    """Empty unless the template that takes the group by default has knobs."""
-    spaces: dict[str, Space[Any]] = {}
-    for name, template in RULES[type(target)].templates.items():
+def _answers(group: Group, survey: _Survey, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """The templates that take the group, each with its space or None."""
+    for name in names:
         try:
-            template(group, _Survey(target, threads))
+            RULES[type(survey.target)].templates[name](group, survey)
         except _AnswerError as answer:
-            if answer.args[0]:
-                spaces[name] = answer.args[0]
-            elif not spaces:
-                break
-    return spaces
+            yield name, answer.args[0]
+
+
+def default_space(group: Group, target: Target, threads: int) -> dict[str, Space[Any]]:
+    """That of the template which takes the group by default, by its name; empty if it has none."""
+    answers = _answers(group, _Survey(target, threads), RULES[type(target)].templates)
+    return {name: space for name, space in islice(answers, 1) if space}
 
 
 def defaults_elsewhere(task: Task) -> Iterator[Choice]:
     """What the cost models choose for other chips, in case the profile is wrong about this one."""
     target, threads = task.setting.target, task.setting.threads
-    for registers in 32, 16:
-        for l1, l2, count in (32, 1024, threads), (64, 4096, threads), (32, 256, 2 * threads):
+    for l1, l2, count in (32, 1024, threads), (64, 4096, threads), (32, 256, 2 * threads):
+        for registers in 32, 16:
             other = replace(
                 target, vector_registers=registers, l1_bytes=l1 << 10, l2_bytes=l2 << 10
             )
-            for template, space in spaces_of(task.group, other, count).items():
+            for template, space in default_space(task.group, other, count).items():
                 yield Choice(template, vars(space.default))

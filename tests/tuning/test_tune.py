@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -13,10 +14,14 @@ import psutil
 import pytest
 
 import qcompile
+from qcompile.compiler import fuse
 from qcompile.runtime import host_architecture
 from qcompile.targets import find_target
 from qcompile.tuning import clock, heat, search, whole
+from qcompile.tuning.proposals import Proposer
+from qcompile.tuning.tasks import Setting, tasks_of
 from tests.onnx_models import ModelBuilder
+from tests.schedules.layers import convolution
 from tests.tuning.conftest import lines_of
 
 
@@ -156,3 +161,16 @@ def test_ctrl_c_leaves_records_and_nothing_else(model, records, tmp_path):
     assert list(scratch.iterdir()) == []
     assert lines_of(records, "measured")
     assert not lines_of(records, "failed")
+
+
+def test_a_wrong_profile_still_proposes_the_right_ones_default(tmp_path):
+    right = find_target("x86-64-avx512vnni")
+    wrong = replace(right, vector_registers=8, l1_bytes=4096, l2_bytes=16384)
+    module, _ = convolution(np.random.default_rng(0), (1, 28, 28), 64, 64)
+    (best,), (misled,) = (
+        tasks_of([fuse(module, target)], Setting(target, 1, tmp_path / "unused"), [])
+        for target in (right, wrong)
+    )
+    assert best.default != misled.default
+    assert set(misled.spaces) == {"winograd", "contraction"}
+    assert best.default in Proposer(misled, [misled]).propose(search.BATCH)
