@@ -44,7 +44,7 @@ def resnet(b: ModelBuilder, factor: int) -> str:
     channels = 64
     for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
         # The stem and the projections are not repeated, so more blocks make up for them.
-        for block in range(blocks * factor + factor // 3):
+        for block in range(blocks * factor + factor * 3 // 5):
             step = 2 if block == 0 and width > 64 else 1
             y = convolution(b, convolution(b, x, channels, width, 1), width, width, 3, step)
             y = convolution(b, y, width, 4 * width, 1)

@@ -55,12 +55,13 @@ def held():
                         sys.getallocatedblocks()])
 
 def growth(action, count):
-    for _ in range(count // 10):
-        action()
-    before = held()
-    for _ in range(count):
-        action()
-    print(*held() - before)
+    # A leak shows in every quarter, and a table that Python enlarges only in one.
+    readings = [held()]
+    for _ in range(4):
+        for _ in range(count // 4):
+            action()
+        readings.append(held())
+    print(*numpy.diff(readings, axis=0).min(0).clip(0))
 
 def call():
     model(x)
@@ -81,5 +82,5 @@ def test_many_loads_and_calls_leak_nothing(wide_library):
     for line in loads, calls:
         files, threads, mappings, pages, heap_bytes, objects = map(int, line.split())
         assert (files, threads, mappings) == (0, 0, 0)
-        # The least that each of 1,000 rounds could leak is a page, 32 bytes or an object.
-        assert pages < 500 and heap_bytes < 16_000 and objects < 500, line
+        # The least that each of 250 rounds could leak is a page, 32 bytes or an object.
+        assert pages < 125 and heap_bytes < 4000 and objects < 125, line
