@@ -38,6 +38,37 @@ def test_a_cut_in_float_with_two_shapes(tmp_path):
     assert [*layers] == ["gate_quantized", "second_quantized"]
 
 
+def test_a_cut_that_measures_an_input_above_it(tmp_path):
+    b = ModelBuilder()
+    flat = b.node("Flatten", b.input("x", [1, "length", 3]), outputs="flat")
+    model = b.save(
+        tmp_path / "model.onnx",
+        b.node("Reshape", b.node("Tanh", flat), b.node("Shape", "x"), outputs="y"),
+    )
+    assert "y" in layers_of(model, inputs=["flat"], shapes={"x": (1, 7, 3)})
+
+
+def test_a_decision_is_fed_the_runtimes_floats(tmp_path):
+    """Two tanh that differ in the last place now and then give another integer."""
+    b = ModelBuilder()
+    scaled = b.node("Mul", b.node("Tanh", b.input("x", [1, 4096])), 1e6)
+    model = b.save(tmp_path / "model.onnx", b.node("Mod", b.node("Cast", scaled, to=7), 2))
+    result = qcompile.verify(model, compiled(model))
+    assert result.passed
+    assert result.outputs[0].largest == 1
+
+
+def test_float_sums_between_integer_layers(tmp_path):
+    """Their order depends on the layout, and one value that lands past a tie would spread."""
+    b, rng = ModelBuilder(), np.random.default_rng(0)
+    x, ones = b.input("x", [1, 24, 80, 80]), np.ones(24, np.float32)
+    for _ in range(2):
+        w = b.dequantize(random_array(rng, (24, 24, 1, 1), "int8"), 0.003, np.int8(0))
+        x = b.qdq(b.node("Conv", b.qdq(x, 0.00371, np.uint8(3)), w), 0.00917, np.uint8(128))
+        x = b.node("InstanceNormalization", x, ones, ones)
+    assert layers_of(b.save(tmp_path / "model.onnx", x))
+
+
 def test_a_boards_own_profile_is_not_needed_again(tmp_path):
     device, profile = device_for(find_target("aarch64-neon")), tmp_path / "board.toml"
     profile.write_text('format_version = 1\nbase = "aarch64-neon"\nl2_bytes = 65536\n')
@@ -114,6 +145,16 @@ def test_tflite_is_held_to_the_kernels_of_its_rounding(tmp_path, monkeypatch, ca
     monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
     with pytest.raises(qcompile.VerifyError, match=r"qcompile\[litert\]"):
         qcompile.verify(model, model.with_suffix(".so"))
+
+
+def test_a_float_tflite_model_is_matched_by_values(tmp_path):
+    """The converter names the two models' tensors differently, and gives one int8 ports."""
+    model, floats = (corpus_file(f"models/mlperf_resnet8_{k}.tflite") for k in ("int8", "float"))
+    qcompile.compile(model, tmp_path / "model.so")
+    result = qcompile.verify(model, tmp_path / "model.so", original=floats)
+    assert result.passed
+    assert len(result.accuracy.layers) == 16
+    assert all(layer.added < 0.2 for layer in result.accuracy.layers)
 
 
 def test_a_recurrent_model_keeps_its_state_across_samples(tmp_path):

@@ -8,9 +8,14 @@ import numpy as np
 import pytest
 
 import qcompile
+from qcompile import compiler, ops
 from qcompile.cli import main
 from qcompile.frontends.onnx.converters import CONVERTERS
+from qcompile.graph import op_name
+from qcompile.passes.pipeline import optimize
+from qcompile.passes.rewrite import rule_pass
 from qcompile.runtime import _read_section
+from qcompile.tools.verify import provenance
 from qcompile.tools.verify.differences import Tally
 from tests.onnx_models import random_array, run_onnxruntime
 from tests.verify.conftest import compiled, save_network, weights
@@ -42,6 +47,22 @@ def test_a_layer_that_the_compiler_gets_wrong_is_named(network, tmp_path, monkey
     printed = capsys.readouterr().out
     assert " 1 wrong" in printed
     assert printed.splitlines()[-1].startswith("DIFFERS: the layer 'gate_quantized' (Sigmoid) is ")
+
+
+def test_a_fault_that_needs_two_layers_is_found(network, tmp_path, monkeypatch):
+    def faulty(module, *arguments):
+        def rule(graph, call):
+            above = op_name(call) == ops.DEQUANTIZE and graph.match(call.args[0], ops.QUANTIZE)
+            return above[0] if above else None  # skips a rounding
+
+        return optimize(rule_pass("Faulty", rule)(module), *arguments)
+
+    monkeypatch.setattr(compiler, "optimize", faulty)
+    monkeypatch.setattr(provenance, "optimize", faulty)
+    model = shutil.copy(network[0], tmp_path / "model.onnx")
+    result = qcompile.verify(model, compiled(model))
+    assert (result.passed, result.first_bad_layer) == (False, None)
+    assert "compiled together" in result.reason
 
 
 @pytest.mark.parametrize("other", [{"changed": "second"}, {"scales": {"second": 0.021}}])
@@ -77,7 +98,7 @@ def test_the_float_original_ranks_a_badly_scaled_layer_first(network, tmp_path, 
     assert result.passed
     assert result.model == str(tmp_path / "coarse.onnx")
     worst, *others = result.accuracy.layers
-    assert (worst.tensor, worst.op) == ("third_quantized", "Conv")
+    assert (worst.tensor, worst.original, worst.op) == ("third_quantized", "third", "Conv")
     # Rounding to a step of 0.9 leaves an error of 0.9 / sqrt(12).
     x = np.float32(np.random.default_rng(0).uniform(-3.84, 3.81, (4, 16, 12, 12)))
     values = run_onnxruntime(floats, {"x": x}, ["third"])["third"]
@@ -107,6 +128,7 @@ def test_what_cannot_be_checked_is_an_error(network, tmp_path, fails, monkeypatc
     assert "No such file" in fails("verify", tmp_path / "missing.onnx", library)
     assert "not a qcompile library" in fails("verify", model, model)
     assert "was not compiled from" in fails("verify", "examples/shapes_qdq.onnx", library)
+    assert "not its original" in fails("verify", model, library, "--original", model)
     assert "another name" in fails("verify", model, library, "--page", model)
     assert "from 0 to 1" in fails("verify", model, library, "--min-top1", "98", status=2)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

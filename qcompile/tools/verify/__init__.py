@@ -24,7 +24,6 @@ from qcompile.tools.verify.differences import Difference, Tally, recoded
 from qcompile.tools.verify.page import render_page
 from qcompile.tools.verify.provenance import Provenance
 from qcompile.tools.verify.random_inputs import random_inputs
-from qcompile.tools.verify.references import reference_for
 from qcompile.tools.verify.results import Accuracy, LayerCheck, LayerError, Verification, badness
 from qcompile.tools.verify.subject import Subject, is_quantized
 
@@ -135,16 +134,17 @@ class _Findings:
 
 def _models(model: Path, original: Path | None, provenance: Provenance) -> tuple[Path, Path | None]:
     """The library's source, and its float original if that was given in either place."""
-    if original or provenance.is_source(model):
-        return model, original
     library = provenance.library
+    if original and provenance.is_source(original):
+        raise VerifyError(f"{library} was compiled from {original}, so that is not its original")
+    if original or provenance.is_source(model) or _is_quantized(model, provenance):
+        return model, original
+    source = provenance.find_source(library.parent, model.parent, Path())
+    if source and _is_quantized(source, provenance):
+        return source, model
     layers = [each for level in read_layers(library).values() for each in level[0]]
     if not any(layer.multiply_adds and "int" in layer.precision for layer in layers):
         return model, None
-    if is_quantized(read_model(model, _float_options(provenance.options))[0]):
-        return model, None
-    if source := provenance.find_source(library.parent, model.parent, Path()):
-        return source, model
     command = shlex.join(
         ["qcompile", "verify", "QUANTIZED", str(library), "--original", str(model)]
     )
@@ -154,13 +154,16 @@ def _models(model: Path, original: Path | None, provenance: Provenance) -> tuple
     )
 
 
+def _is_quantized(model: Path, provenance: Provenance) -> bool:
+    return is_quantized(read_model(model, _float_options(provenance.options))[0])
+
+
 def _float_options(options: ModelOptions) -> ModelOptions:
     return replace(options, rounding="fp32", dequantize=False)
 
 
 def _subjects(path: Path, options: ModelOptions) -> list[Subject]:
-    reference = reference_for(path, options)
-    return [Subject(path, options, shapes, reference) for shapes in options.variants()]
+    return [Subject(path, options, shapes) for shapes in options.variants()]
 
 
 def _fitting(samples: Samples, check: VariantCheck) -> Iterator[Sample]:

@@ -56,7 +56,7 @@ class Original:
                     tally.add(real_values(found[cut.port.name], cut.port), value.astype(float))
         for cut, (alone, whole) in tallies.items():
             added = 0 if cut.only_moves else alone.result().rms
-            yield LayerError(cut.port.name, cut.op, added, whole.result().rms)
+            yield LayerError(cut.port.name, twins[cut], cut.op, added, whole.result().rms)
 
     def _feeds(self, inputs: Arrays) -> dict[str, np.ndarray]:
         return {own.name: recoded(inputs[other.name], other, own) for own, other in self._inputs}

@@ -33,7 +33,7 @@ _DECISIONS = {
     *("argmax", "argmin", "topk", "topkv2", "tflitedetectionpostprocess"),
     *("equal", "notequal", "less", "lessequal", "lessorequal"),
     *("greater", "greaterequal", "greaterorequal"),
-    *("floor", "ceil", "round", "rint", "sign", "floordiv", "floormod", "mod"),
+    *("cast", "floor", "ceil", "round", "rint", "sign", "floordiv", "floormod", "mod"),
     *("dynamicquantizelinear", "dynamicquantizematmul", "quantizev2"),
 }
 
@@ -129,7 +129,7 @@ def _chosen(subject: Subject) -> list[str]:
         floats = {
             x for x in node.inputs if x in tensors and graph.dtype_of(tensors[x]) == "float32"
         }
-        if _plain_name(node.op) in _DECISIONS:
+        if _plain_name(node.op) in _DECISIONS and tensors.keys() & node.outputs:
             chosen |= floats
         elif _is_product(node.op):
             chosen |= floats - from_codes

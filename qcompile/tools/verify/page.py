@@ -102,7 +102,10 @@ def _section(
         "Most arena in use": in_bytes(max((layer.live_bytes for layer in layers), default=0)),
     }
     shapes = ", ".join(f"{name} {shape}" for name, shape in variant.shapes.items())
-    legend = "Difference is from the model's runtime, with each layer fed the runtime's own input."
+    legend = (
+        "Difference is from the model's runtime, with each layer fed the runtime's own input; "
+        "for floats it is relative to the largest value."
+    )
     if result.accuracy:
         legend += (
             " Added is the RMS error from the float model when the layer is fed that model's "
@@ -182,7 +185,7 @@ def _table(rows: Sequence[_Row], result: Verification) -> _Markup:
         if layer.tensor == result.first_bad_layer and (not check or check.passed):
             yield _cell(math.inf, "other weights", "wrong")
         elif check:
-            size = f"{100 * check.relative:.2g}%" if check.steps is None else size_of(check)
+            size = f"{check.relative:.1e}" if check.steps is None else size_of(check)
             text = size if check.largest else "equal"
             yield _cell(check.relative, text, "" if check.passed else "wrong")
         else:

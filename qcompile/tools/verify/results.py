@@ -25,6 +25,7 @@ class LayerError:
     """Root mean squares of the difference from the float model, over that of its values."""
 
     tensor: str
+    original: str  # its name in the float model
     op: str
     added: float  # when the layer is fed the float model's values
     accumulated: float  # when it is fed the quantized model's own
@@ -99,7 +100,7 @@ class Verification:
                 else "  no layer could be matched with one of the float model"
             )
             for e in self.accuracy.layers[:_LISTED_LAYERS]:
-                yield f"    {e.added:6.1%}  {e.accumulated:6.1%}  {e.tensor!r} ({e.op})"
+                yield f"    {e.added:6.1%}  {e.accumulated:6.1%}  {e.original!r} ({e.op})"
         yield self.verdict
 
 

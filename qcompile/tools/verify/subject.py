@@ -18,27 +18,26 @@ from qcompile.passes import selection
 from qcompile.passes.grids import grid_of
 from qcompile.passes.rewrite import calls_of, scalar_of
 from qcompile.runtime import Port
-from qcompile.tools.verify.references import Node, Reference, Session
+from qcompile.tools.verify.references import Node, Session, reference_for
 
 
 class Subject:
     """Ports are in the model's terms: under `--dequantize` they are still the file's codes."""
 
-    def __init__(
-        self, path: Path, options: ModelOptions, shapes: Mapping[str, Shape], reference: Reference
-    ) -> None:
-        self.path, self.reference = path, reference
+    def __init__(self, path: Path, options: ModelOptions, shapes: Mapping[str, Shape]) -> None:
+        self.path = path
         self.options = replace(options, shapes={name: [shape] for name, shape in shapes.items()})
         (self.module,) = read_model(path, self.options)
         self.inputs, self.outputs = ports_of(self.module)
         self.remembers = bool(signature_of(self.module).states)
+        self._reference = reference_for(path, self.options)
 
     @cached_property
     def nodes(self) -> list[Node]:
         """Those that depend on an input, in order."""
         inputs, outputs = ([port.name for port in side] for side in (self.inputs, self.outputs))
         varying, nodes = set(inputs), []
-        for node in self.reference.nodes(inputs, outputs):
+        for node in self._reference.nodes(inputs, outputs):
             if varying.intersection(node.inputs):
                 varying.update(node.outputs)
                 nodes.append(node)
@@ -66,7 +65,7 @@ class Subject:
         return read_model(self.path, replace(self.options, inputs=inputs, outputs=tensors))[0]
 
     def sessions(self, wanted: Sequence[Port]) -> Iterator[tuple[str, Session]]:
-        return self.reference.sessions(self.inputs, wanted)
+        return self._reference.sessions(self.inputs, wanted)
 
 
 def is_quantized(module: tvm.IRModule) -> bool:

@@ -1,7 +1,7 @@
 """ONNX Runtime, kept away from the kernels that saturate on x86 without VNNI."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from types import ModuleType
 
@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 
 from qcompile.frontends.onnx.conversion import values_read_by
 from qcompile.frontends.onnx.source import SourceGraph
+from qcompile.frontends.options import static_shapes
+from qcompile.graph import Shape
 from qcompile.runtime import Port
 from qcompile.tools.verify.references.reference import Arrays, Node, Reference, Session, imported
 
@@ -29,8 +31,9 @@ _PRODUCTS = {
 class OnnxRuntime(Reference):
     """Fused, it sums in int32, which a near-dead channel's bias can make wrap around."""
 
-    def __init__(self, graph: SourceGraph) -> None:
-        self._graph, name = graph, f"ONNX Runtime {_runtime().__version__}"
+    def __init__(self, graph: SourceGraph, shapes: Mapping[str, Shape]) -> None:
+        self._graph, self._shapes = graph, shapes
+        name = f"ONNX Runtime {_runtime().__version__}"
         self.kernels = name, f"{name} without fusion"
 
     def nodes(self, inputs: Sequence[str], outputs: Sequence[str]) -> list[Node]:
@@ -57,6 +60,11 @@ class OnnxRuntime(Reference):
             [onnx.ValueInfoProto(name=name) for name in outputs],
             [tensor for name, tensor in source.initializers.items() if name not in given],
         )
+        # Above a cut, an input may still be measured.
+        for name in {x for node in graph.node for x in node.input} & {*source.inputs} - given:
+            declared, dtype = source.declared_type(name)
+            zeros = np.zeros(static_shapes({name: declared}, self._shapes)[name], dtype)
+            graph.initializer.append(numpy_helper.from_array(zeros, name))
         for node in graph.node:  # an input may be cut at one of a node's outputs
             node.output[:] = [f"{name}/unused" if name in given else name for name in node.output]
         # Before version 4 an initializer had to be an input too.
