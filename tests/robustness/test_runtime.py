@@ -37,13 +37,8 @@ def test_the_sanitizers_find_nothing(tmp_path, monkeypatch, sanitizers):
 
 
 LEAKS = """
-import ctypes, gc, os, sys, numpy, qcompile
+import gc, os, sys, numpy, qcompile
 
-class Heap(ctypes.Structure):
-    _fields_ = [("figures", ctypes.c_int * 10)]
-
-heap = ctypes.CDLL(None).mallinfo
-heap.restype = Heap
 x = numpy.ones((4, 16), "float32")
 
 def held():
@@ -51,8 +46,7 @@ def held():
     maps = open("/proc/self/maps").read()
     counts = [len(os.listdir(f"/proc/self/{each}")) for each in ("fd", "task")]
     pages = int(open("/proc/self/statm").read().split()[0])
-    return numpy.array([*counts, maps.count(sys.argv[1]), pages, heap().figures[7],
-                        sys.getallocatedblocks()])
+    return numpy.array([*counts, maps.count(sys.argv[1]), pages, sys.getallocatedblocks()])
 
 def growth(action, count):
     # A leak shows in every quarter, and a table that Python enlarges only in one.
@@ -77,10 +71,11 @@ growth(call, 100_000)
 
 
 def test_many_loads_and_calls_leak_nothing(wide_library):
+    """Blocks of the C heap are left to the address sanitizer, which counts them exactly."""
     loads, mapped, calls = python(LEAKS, wide_library).stdout.splitlines()
     assert mapped == "0"
     for line in loads, calls:
-        files, threads, mappings, pages, heap_bytes, objects = map(int, line.split())
+        files, threads, mappings, pages, objects = map(int, line.split())
         assert (files, threads, mappings) == (0, 0, 0)
-        # The least that each of 250 rounds could leak is a page, 32 bytes or an object.
-        assert pages < 125 and heap_bytes < 4000 and objects < 125, line
+        # The least that each of 250 rounds could leak is a page or an object.
+        assert pages < 125 and objects < 125, line
