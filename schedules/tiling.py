@@ -167,6 +167,8 @@ class _CostModel:
 
         rereading = (bands - 1) * weights * (1 if self.weight_bytes > target.l2_bytes / 2 else 0.1)
         cost = (work + copying + rereading) * crowding * imbalance(bands, threads)
+        if geometry.window.taps == 1 and self.weight_bytes < target.l1_bytes / 2:
+            cost += work / bands / 8  # a chain of layers repeats a band where two threads meet
         yield cost + (threads - 1) * weights, tiling(True, self.weight_bytes > target.l1_bytes)
 
         if rows == geometry.rows:

@@ -1,13 +1,15 @@
 """Turns kernel calls into the steps that the runtime takes, and places all their memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from qcompile.codegen.chains import Chain, Chainer
 from qcompile.codegen.memory import (
     Block,
     Lifetime,
     Space,
+    aligned,
     live_bytes,
     place_by_lifetime,
     place_in_a_row,
@@ -16,7 +18,7 @@ from qcompile.codegen.program import Call, Program, Variant
 from qcompile.codegen.stages import Kernel, Launch
 from qcompile.errors import CompileError
 from qcompile.layers import Layer
-from qcompile.targets import Target
+from qcompile.targets import Gpu, Target
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Step:
     launch: Launch
     blocks: tuple[Block, ...]
     layer: Layer
+    chain: Chain | None = None  # which ends here, and runs all its steps
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,22 @@ def make_plan(target: Target, program: Program, kernels: Sequence[Kernel]) -> Pl
         for block in call.blocks:
             if block.space == Space.PACKED and block not in packed:
                 block.space = Space.ARENA  # the load has an arena of its own, which it frees
+
+    def run(variant: Variant) -> Routine:
+        calls, read_last = variant.calls, _read_last(variant)
+        chainer = Chainer(program.functions, kernels, target, variant.threads)
+        return _routine(
+            calls,
+            read_last,
+            kernels,
+            {} if isinstance(target, Gpu) else chainer.chains(calls, read_last),
+        )
+
     plan = Plan(
         target,
         program,
-        load=_routine(program.load_calls, [], kernels),
-        runs=[_routine(v.calls, _read_last(v), kernels) for v in program.variants],
+        load=_routine(program.load_calls, [], kernels, {}),
+        runs=[run(variant) for variant in program.variants],
         packed_bytes=place_in_a_row(packed),
         state_bytes=place_in_a_row(program.states),
     )
@@ -96,24 +110,58 @@ def _expect_outputs_written(call: Call, kernel: Kernel) -> None:
             )
 
 
-def _routine(calls: list[Call], read_last: list[Block], kernels: Sequence[Kernel]) -> Routine:
-    steps, thread_bytes = [], 0
-    for call in calls:
-        kernel = kernels[call.kernel]
-        _expect_outputs_written(call, kernel)
-        blocks = [*call.blocks, *(Block(size) for size in kernel.scratch_bytes)]
-        for launch in kernel.launches:
-            private = [Block(size, Space.THREAD) for size in launch.private_bytes]
-            thread_bytes = max(thread_bytes, place_in_a_row(private))
-            steps.append(Step(launch, (*(blocks[i] for i in launch.buffers), *private), call.layer))
+def _steps(call: Call, kernel: Kernel) -> list[Step]:
+    _expect_outputs_written(call, kernel)
+    steps, blocks = [], [*call.blocks, *(Block(size) for size in kernel.scratch_bytes)]
+    for launch in kernel.launches:
+        private = [Block(size, Space.THREAD) for size in launch.private_bytes]
+        place_in_a_row(private)
+        steps.append(Step(launch, (*(blocks[i] for i in launch.buffers), *private), call.layer))
+    return steps
+
+
+def _scratch_bytes(steps: Sequence[Step]) -> int:
+    own = (block for step in steps for block in step.blocks if block.space == Space.THREAD)
+    return aligned(max((block.offset + block.size for block in own), default=0))
+
+
+def _chained(steps: Sequence[Step], chain: Chain) -> list[Step]:
+    """The windows lie beyond the scratch that the steps take turns with."""
+    end, windows = _scratch_bytes(steps), {t: w.block for t, w in chain.windows.items()}
+    for block in windows.values():
+        block.offset, end = end, end + block.size
+    *idle, last = (replace(s, blocks=tuple(windows.get(b, b) for b in s.blocks)) for s in steps)
+    return [
+        *(replace(step, launch=replace(step.launch, extent=0)) for step in idle),
+        replace(last, launch=replace(last.launch, extent=chain.tasks), chain=chain),
+    ]
+
+
+def _routine(
+    calls: list[Call],
+    read_last: list[Block],
+    kernels: Sequence[Kernel],
+    chains: Mapping[int, Chain],
+) -> Routine:
+    steps: list[Step] = []
+    ends = {start + chain.length - 1: chain for start, chain in chains.items()}
+    for position, call in enumerate(calls):
+        steps += _steps(call, kernels[call.kernel])
+        if chain := ends.get(position):
+            steps[-chain.length :] = _chained(steps[-chain.length :], chain)
 
     lifetimes: dict[Block, Lifetime] = {}
-    for time, used in enumerate([*(step.blocks for step in steps), tuple(read_last)]):
+    uses = [step.blocks for step in steps]
+    for time, step in enumerate(steps):
+        if step.chain:
+            together = slice(time + 1 - step.chain.length, time + 1)
+            uses[together] = [sum(uses[together], ())] * step.chain.length
+    for time, used in enumerate([*uses, tuple(read_last)]):
         for block in used:
             if block.space == Space.ARENA:
                 lifetimes[block] = lifetimes.get(block, (time, time))[0], time
     layers = _layers(steps, live_bytes(lifetimes, len(steps)))
-    return Routine(steps, place_by_lifetime(lifetimes), thread_bytes, layers)
+    return Routine(steps, place_by_lifetime(lifetimes), _scratch_bytes(steps), layers)
 
 
 def _layers(steps: list[Step], live: list[int]) -> list[Layer]:

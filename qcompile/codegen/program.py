@@ -12,7 +12,7 @@ from tvm import relax, tirx
 from qcompile import graph
 from qcompile.codegen.memory import Block, Space
 from qcompile.layers import Layer
-from qcompile.passes.layer_facts import layers_of
+from qcompile.passes.layer_facts import THREADS, layers_of
 from qcompile.runtime import Port
 
 
@@ -33,6 +33,7 @@ class Variant:
     """What runs for one set of input shapes."""
 
     inputs: list[Port]
+    threads: int  # that it is meant for
     outputs: list[Port] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     copies: list[tuple[Block, Block]] = field(default_factory=list)  # once the checks have passed
@@ -57,7 +58,8 @@ class Program:
 
     def _read(self, module: tvm.IRModule) -> Variant:
         main, signature = module["main"], graph.signature_of(module)
-        variant = Variant([port_of(*pair) for pair in zip(signature.inputs, main.params)])
+        ports = [port_of(*pair) for pair in zip(signature.inputs, main.params)]
+        variant = Variant(ports, int(main.attrs.get(THREADS, 1)))
         values = {
             param: [Block(_bytes_of(param.ty), Space.CALLER + i)]
             for i, param in enumerate(main.params)

@@ -8,6 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from string import Template
 
+import numpy as np
+
+from qcompile.codegen.chains import Chain
 from qcompile.codegen.memory import Block
 from qcompile.codegen.plan import Plan, Routine, Step
 from qcompile.codegen.program import Program, Variant
@@ -155,7 +158,19 @@ def _step(step: Step | None) -> str:
     if step is None:
         return "{0}"
     places = counted("qc_place", [_place(block) for block in step.blocks])
-    return "\n    " + braces(step.launch.symbol, step.launch.extent, step.launch.round, places)
+    launch, chain = step.launch, _chain(step.chain) if step.chain else "NULL"
+    return "\n    " + braces(launch.symbol, launch.extent, launch.round, places, chain)
+
+
+def _chain(chain: Chain) -> str:
+    windows = list(chain.windows.values())
+    views = np.stack([window.views for window in windows], 1)
+    return "&(const qc_chain)" + braces(
+        chain.length,
+        counted("qc_place", [_place(window.block) for window in windows]),
+        _array("qc_range", (braces(*pair) for pair in chain.ranges.reshape(-1, 2))),
+        _array("qc_view", (braces(*view) for view in views.reshape(-1, 3))),
+    )
 
 
 def _place(block: Block) -> str:

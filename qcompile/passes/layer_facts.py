@@ -13,6 +13,7 @@ from qcompile.graph import bindings_of, dtype_of, op_name, operands_of, results_
 from qcompile.layers import Layer
 from qcompile.schedules.group import is_elementwise
 
+THREADS = "qcompile.threads"  # the count that a lowered function is meant for
 _ATTRIBUTE = "qcompile.layers"
 
 # These read no more of their first operand than they write.

@@ -21,7 +21,7 @@ from qcompile.graph import (
     with_operands,
 )
 from qcompile.layers import Layer
-from qcompile.passes.layer_facts import describe_group, with_layers
+from qcompile.passes.layer_facts import THREADS, describe_group, with_layers
 from qcompile.progress import progress
 from qcompile.schedules import RULES, lower_group
 from qcompile.schedules.group import Group
@@ -58,7 +58,7 @@ def lower_groups(
             elif isinstance(value, relax.Call):
                 lowered[var] = program.builder.emit(with_operands(value, operands))
         results = [lowered.get(result, result) for result in results_of(main)]
-        entry = program.builder.function(results, main.attrs)
+        entry = program.builder.function(results, main.attrs).with_attr(THREADS, threads)
         return tvm.IRModule({**program.functions, "main": with_layers(entry, lowerings.layer_of)})
 
     return run

@@ -72,17 +72,6 @@ static int64_t wait_a_moment(qc_wait *wait) {
   return now - wait->since;
 }
 
-static void run_iterations(const qc_memory *memory, const qc_step *step, int thread, int32_t begin,
-                           int32_t end) {
-  void *buffers[step->buffer_count + 1];
-  for (int i = 0; i < step->buffer_count; i++) {
-    qc_place place = step->buffers[i];
-    if (place.space == QC_THREAD) place.offset += thread * memory->thread_bytes;
-    buffers[i] = qc_address(memory, place);
-  }
-  step->stage(buffers, begin, end, step->round);
-}
-
 /* Where part `index` of `parts` starts. Rounds up, so that the first part is never empty. */
 static int32_t boundary(int32_t extent, int index, int parts) {
   return (int32_t)(((int64_t)extent * index + parts - 1) / parts);
@@ -109,8 +98,9 @@ static bool run_share(qc_pool *pool, uint64_t ticket, const qc_step *step, int o
     if (!atomic_compare_exchange_weak(word, &seen, claims)) continue;
     seen = claims;
     int first = start + (owner == thread ? front : pieces - back - taken);
-    run_iterations(&pool->memory, step, thread, boundary(step->extent, first, total),
-                   boundary(step->extent, first + taken, total));
+    qc_range range = {boundary(step->extent, first, total),
+                      boundary(step->extent, first + taken, total)};
+    qc_run_iterations(&pool->memory, step, thread, range, finished && owner == thread);
     finished += taken;
     if (!first) carry = (1 << pool->piece_bits) - total;
   }
@@ -165,7 +155,9 @@ static void *work(void *argument) {
 
 static void run_step(qc_pool *pool, int index, bool alone) {
   const qc_step *step = &qc_model.steps[index];
-  if (step->extent <= 1 || alone) return run_iterations(&pool->memory, step, 0, 0, step->extent);
+  if (!step->extent) return;
+  if (step->extent == 1 || alone)
+    return qc_run_iterations(&pool->memory, step, 0, (qc_range){0, step->extent}, false);
   uint64_t ticket = pool->first_ticket + index;
   publish(pool, ticket);
   help(pool, ticket, step, 0);
@@ -178,9 +170,9 @@ void qc_pool_execute(qc_pool *pool, qc_routine routine, const qc_memory *memory,
   pool->memory = *memory;
   pool->first_ticket += qc_model.step_count;
   for (int i = 0; i < routine.count; i++) {
-    int64_t start = times ? qc_now() : 0;
+    if (times) *(pool->memory.step_time = &times[i]) = -qc_now();
     run_step(pool, routine.first + i, alone || pool->count == 1);
-    if (times) times[i] = qc_now() - start;
+    if (times) times[i] += qc_now();
   }
   qc_leave_float_mode(float_mode);
 }

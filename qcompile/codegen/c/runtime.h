@@ -30,9 +30,27 @@ typedef struct {
 typedef int qc_stage(void *const *buffers, int32_t begin, int32_t end, int32_t round);
 
 typedef struct {
+  int32_t begin, end;
+} qc_range;
+
+/* Bytes of a tensor: where its window starts, and those that it keeps from the task before. */
+typedef struct {
+  int64_t start, kept, kept_end;
+} qc_view;
+
+/* The last of its steps has it, and counts tasks as its iterations. The others have none. */
+typedef struct {
+  int32_t length, window_count;
+  const qc_place *windows;
+  const qc_range *ranges; /* by task and step */
+  const qc_view *views;   /* by task and window */
+} qc_chain;
+
+typedef struct {
   qc_stage *stage;
   int32_t extent, round, buffer_count;
   const qc_place *buffers;
+  const qc_chain *chain;
 } qc_step;
 
 typedef struct {
@@ -139,12 +157,13 @@ __attribute__((format(printf, 3, 4))) qcompile_status qc_fail(qcompile_error *er
                                                               qcompile_status status,
                                                               const char *format, ...);
 
-/* pool.c */
+/* steps.c */
 
 typedef struct {
   char *spaces[QC_CALLER]; /* of QC_THREAD, the first thread's */
   size_t thread_bytes;
   void *const *caller;
+  int64_t *step_time; /* if steps are timed, that of the one in hand; only the caller uses it */
 } qc_memory;
 
 static inline char *qc_address(const qc_memory *memory, qc_place place) {
@@ -152,6 +171,12 @@ static inline char *qc_address(const qc_memory *memory, qc_place place) {
                                        : (char *)memory->caller[place.space - QC_CALLER];
   return place.offset ? base + place.offset : base; /* an empty tensor may be NULL */
 }
+
+/* `continues` says that the thread has just run the step's iterations before these. */
+void qc_run_iterations(const qc_memory *memory, const qc_step *step, int thread, qc_range range,
+                       bool continues);
+
+/* pool.c */
 
 typedef struct qc_pool qc_pool;
 
