@@ -62,7 +62,7 @@ def signature_of(module: tvm.IRModule) -> Signature:
 
 def bindings_of(function: relax.Function) -> Iterator[tuple[relax.Var, relax.Expr]]:
     for block in function.body.blocks:
-        for binding in block.bindings[:]:
+        for binding in block.bindings[:]:  # a slice reads TVM's arrays far faster than a loop
             yield binding.var, binding.value
 
 
@@ -74,7 +74,7 @@ def results_of(function: relax.Function) -> list[relax.Expr]:
 
 
 def shape_of(tensor: relax.Expr) -> Shape:
-    return tuple(int(extent) for extent in tensor.ty.shape)
+    return tuple(map(int, tensor.ty.shape.values[:]))
 
 
 def dtype_of(tensor: relax.Expr) -> str:
@@ -98,7 +98,6 @@ def op_name(expr: relax.Expr | None) -> str:
 
 def operands_of(expr: relax.Expr) -> list[relax.Expr]:
     """The tensors that a binding's value reads, in order, looking into tuples."""
-    # A slice reads one of TVM's arrays several times faster than a loop over it does.
     if isinstance(expr, _TENSORS):
         return [expr]
     if isinstance(expr, relax.Call):

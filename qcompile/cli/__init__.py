@@ -1,6 +1,7 @@
 """The `qcompile` command. Each subcommand has `EXAMPLE`, `add_arguments` and `execute`."""
 
 import argparse
+import gc
 import io
 import logging
 import os
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parsed([*(sys.argv[1:] if arguments is None else arguments)])
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a name's letters
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:  # the process is ours, and most of what it imports and builds stays alive
+        gc.set_threshold(100_000)
     logging.basicConfig(format="qcompile: %(message)s")
     try:
         return COMMANDS[options.command].execute(options) or 0

@@ -67,13 +67,13 @@ class Rewriter(GraphBuilder):
 
     def bind(self, value: relax.Expr) -> relax.Var:
         var = relax.DataflowVar(self.name, value.ty)
-        self.keep(var, value)
+        self.keep(var, value, operands_of(value))
         return var
 
-    def keep(self, var: relax.Var, value: relax.Expr) -> None:
-        """Binds an existing variable."""
+    def keep(self, var: relax.Var, value: relax.Expr, operands: Sequence[relax.Expr]) -> None:
+        """Binds an existing variable. `operands` are those of `value`."""
         self._values[var] = value if isinstance(value.ty, relax.TensorType) else self._typed(value)
-        deepest = max(map(self.depth, operands_of(value)))
+        deepest = max(map(self.depth, operands))
         self._depths[var] = deepest and deepest + 1
 
     def depth(self, tensor: relax.Expr) -> int:
@@ -108,12 +108,13 @@ def rewrite(function: relax.Function, rule: Rule) -> relax.Function:
             continue
         operands = operands_of(value)
         if any(operand in replaced for operand in operands):
-            value = with_operands(value, [replaced.get(operand, operand) for operand in operands])
+            operands = [replaced.get(operand, operand) for operand in operands]
+            value = with_operands(value, operands)
         if not op_name(value):
             replaced[var] = value
             continue
         graph.var, graph.name = var, var.name
-        graph.keep(var, value)
+        graph.keep(var, value, operands)
         replacement = rule(graph, graph.producer(var))
         if replacement is not None:
             replaced[var] = graph.emit(replacement)

@@ -199,7 +199,7 @@ def _with_switches(
     for var, call in calls_of(main).items():
         operands = [read.get(x, x) for x in graph.operands_of(call)]
         builder.name = var.name
-        builder.keep(var, graph.with_operands(call, operands))
+        builder.keep(var, graph.with_operands(call, operands), operands)
         if var in cuts:
             value = builder.input(next(unused), graph.shape_of(var), graph.dtype_of(var))
             switch = builder.input(next(unused), (), "bool")
