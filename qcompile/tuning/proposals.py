@@ -15,6 +15,8 @@ import numpy as np
 from qcompile.schedules.knobs import Choice, Space, Value
 from qcompile.tuning.tasks import Task, defaults_elsewhere
 
+# A layer's first batch is small, so that all layers soon have one.
+_FIRST_BATCH = 5
 _PARENTS = 3
 _MUTATIONS = 80
 _MOST_SAMPLES = 400
@@ -32,10 +34,12 @@ class Proposer:
         self._modelled = _modelled(task)
 
     def propose(self, count: int) -> list[Choice]:
-        """That many that have not been measured; fewer if the space is running out."""
+        """At most that many that have not been measured; none if the space is used up."""
         chosen: list[Choice] = []
-        young = len(self._task.ratios) < count
-        chosen += islice(self._new(self._modelled, chosen), count * 2 // 3 if young else count // 4)
+        count = count if self._task.ratios else min(count, _FIRST_BATCH)
+        chosen += islice(
+            self._new(self._modelled, chosen), count // 3 if self._task.ratios else count
+        )
         pool = list(self._new(chain(self._borrowed(), self._crossed(), self._mutated()), chosen))
         for times in self._guesses(pool, min(count - len(chosen), len(pool))):
             chosen.append(next(pool[n] for n in np.argsort(times) if pool[n] not in chosen))

@@ -25,6 +25,7 @@ TURN_SECONDS = 0.01
 PROFILE_SECONDS = 0.3
 COMPARISON_SECONDS = 2.5
 FEWEST_ROUNDS = 5
+_PROFILE_TURNS = 3
 _SILENT_SECONDS = 10
 
 
@@ -112,8 +113,10 @@ class Whole:
         return calls, by_task[:-1]
 
     def _profile(self, contest: Contest) -> _Turn:
-        self._turn(contest, 0, 0)
-        return self._turn(contest, 0, PROFILE_SECONDS / 2 / len(self._fused))
+        """The least of a few turns, so that one disturbance does not misdirect the whole run."""
+        seconds = PROFILE_SECONDS / _PROFILE_TURNS / 2 / len(self._fused)
+        calls, by_task = zip(*(self._turn(contest, 0, seconds) for _ in range(_PROFILE_TURNS)))
+        return min(calls), np.min(by_task, axis=0)
 
     def _race(self, contest: Contest) -> tuple[np.ndarray, np.ndarray]:
         """What `_turn` gives, by round and by side."""
