@@ -12,19 +12,19 @@ Where one band is the whole image, the threads share its staging and then its ti
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from tvm import ir, s_tir, te
 from tvm.s_tir.schedule import LoopRV
 
 from qcompile.ops.registry import compute
-from qcompile.schedules import epilogue, register_tile, staging
+from qcompile.schedules import epilogue, joining, register_tile, staging
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import dots_for
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
 from qcompile.schedules.knobs import Space
-from qcompile.schedules.loops import round_up
+from qcompile.schedules.loops import extent_of, round_up, unravel
 from qcompile.schedules.operands import Operands
 from qcompile.schedules.packing import Channels, Packed, pack, zero_beyond
 from qcompile.schedules.problem import Geometry, problem_of
@@ -74,8 +74,11 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if not problem.geometry.terms:
         return Declined("its sums have no terms")
     operands = Operands(problem, dots_for(program.target, problem.x_type)[0])
+    start, joined = epilogue.start_of(group, operands), joining.pixels_to_join(group, operands)
+    group = joining.joined_group(group, joined)
+    operands = Operands(joining.joined_problem(problem, joined), operands.dot)
     tiling = program.choose(tilings_of(operands, program))
-    return Contraction(group, program, operands, tiling).lower()
+    return Contraction(group, program, operands, tiling, start, joined=joined).lower()
 
 
 def tilings_of(operands: Operands, program: Program) -> Space[Tiling]:
@@ -107,6 +110,8 @@ class Contraction:
     program: Program
     operands: Operands
     tiling: Tiling
+    start: epilogue.Start
+    joined: int = field(default=1, kw_only=True)  # the group's pixels in one of the operands'
 
     @property
     def geometry(self) -> Geometry:
@@ -166,11 +171,10 @@ class Contraction:
 
     def lower(self) -> Lowered:
         group, program, operands = self.group, self.program, self.operands
-        start = epilogue.start_of(group, operands)
         layout = self.channels, self.steps, self.weight
-        packed = pack(group, program, operands, *layout, with_sums=start.values is None)
+        packed = pack(group, program, operands, *layout, with_sums=self.start.values is None)
         kernel = group.kernel(program, "contraction")
-        outputs = self._finish(kernel, self._dots(kernel, packed, start), packed, start)
+        outputs = self._finish(kernel, self._dots(kernel, packed), packed)
         schedule = partial(self._schedule, len(outputs))
         return Lowered(
             kernel.call(outputs, schedule, (self.tiling, operands.dot)), operands.dot.name
@@ -202,9 +206,9 @@ class Contraction:
 
         return x
 
-    def _dots(self, kernel: Kernel, packed: Packed, start: epilogue.Start) -> te.Tensor:
+    def _dots(self, kernel: Kernel, packed: Packed) -> te.Tensor:
         dot, codes = self.operands.dot, self.codes(kernel, self._windows(kernel))
-        firsts, (rows, runs, words) = start.laid_out(self.channels), self.steps
+        firsts, (rows, runs, words) = self.start.laid_out(self.channels), self.steps
         terms = dot.words * dot.depth
 
         def dots(*index: ir.Expr) -> ir.Expr:
@@ -223,9 +227,7 @@ class Contraction:
 
         return compute((self.bands, self.padded_pixels, *self.channels.shape), dots, "dots")
 
-    def _finish(
-        self, kernel: Kernel, dots: te.Tensor, packed: Packed, start: epilogue.Start
-    ) -> list[te.Tensor]:
+    def _finish(self, kernel: Kernel, dots: te.Tensor, packed: Packed) -> list[te.Tensor]:
         group, operands, channels, pixels = self.group, self.operands, self.channels, self.pixels
         problem, sums = operands.problem, epilogue.store_tiles(dots)
         if not operands.centers_weights:
@@ -244,15 +246,14 @@ class Contraction:
                 value -= w_zero.astype("int32") * of_window(pixel, self._group_of(block))
             return value
 
-        return group.finish(
-            kernel,
-            (self.bands, pixels, channels.blocks, channels.block),
-            total,
-            lambda band, p, block, c: epilogue.index_of(
-                group, band * pixels + p, block * channels.block + c
-            ),
-            step=start.step,
-        )
+        reshape = partial(joining.joined_shape, self.joined)
+
+        def locate(band: ir.Expr, p: ir.Expr, block: ir.Expr, c: ir.Expr) -> list[ir.Expr]:
+            pixel = unravel(band * pixels + p, reshape(group.shape)[:-1])
+            return [*pixel, block * channels.block + c]
+
+        view = self.bands, pixels, channels.blocks, channels.block
+        return group.finish(kernel, view, total, locate, reshape, self.start.step)
 
     def _schedule(self, result_count: int, sch: s_tir.Schedule) -> None:
         target, dot, tiling = self.program.target, self.operands.dot, self.tiling
@@ -266,7 +267,9 @@ class Contraction:
         epilogue.attach_results(sch, result_count, inner, target)
         if _needs_staging(self.operands):
             staging.schedule(sch, band if tiling.banded else None, target)
-        if tiling.threaded:
+        if tiling.threaded and all(extent_of(sch, loop) == 1 for loop in (band, tile, block)):
+            sch.parallel(panel)  # one row, of a width that no block divides
+        elif tiling.threaded:
             sch.parallel(band if tiling.banded else sch.fuse(band, outer, inner))
         epilogue.unroll_tile(sch, sch.get_loops(sums)[-3:], dot.lanes)
         register_tile.schedule(sch, dot, len(steps), tiling.unroll)

@@ -70,7 +70,8 @@ class Problem:
     w_zero: Callable[[Kernel, ir.Expr, ir.Expr], ir.Expr]  # weight set, output
     weight_set: Callable[[ir.Expr], ir.Expr | int]  # image
     weight_range: tuple[int, int]  # bounds on w - w_zero
-    known_weights: Callable[[], np.ndarray | None]  # w - w_zero as [output, row, column, input]
+    # Constant weights as [output, row, column, input]: less w_zero if asked, or else moved to int8.
+    known_weights: Callable[[bool], np.ndarray | None]
 
     @property
     def is_float(self) -> bool:
@@ -79,7 +80,7 @@ class Problem:
     @property
     def largest_sum(self) -> int:
         """A bound on the size of any sum, whatever the codes and their zero point are."""
-        weights = self.known_weights()
+        weights = self.known_weights(True)
         if weights is None:
             return 255 * self.geometry.terms * max(map(abs, self.weight_range))
         sizes, totals = (each.sum((1, 2, 3)) for each in (np.abs(weights), weights))
@@ -110,12 +111,13 @@ def _weight_range(group: Group) -> tuple[int, int]:
     return int(codes.min()) - int(zero.max()), int(codes.max()) - int(zero.min())
 
 
-def _known_weights(group: Group) -> np.ndarray | None:
-    """w - w_zero in the shape of w, if both are constants."""
+def _known_weights(group: Group, centered: bool) -> np.ndarray | None:
     values = [group.known_value(tensor) for tensor in group.operands[1::2]]
     if len(values) < 2 or values[0] is None or values[1] is None:
         return None
-    return values[0].astype(np.int16) - values[1]
+    return values[0].astype(np.int16) - (
+        values[1] if centered else np.iinfo(values[0].dtype).min + 128
+    )
 
 
 def _convolution(group: Group) -> Problem:
@@ -161,8 +163,8 @@ def _matrix_product(group: Group) -> Problem:
         matrix = own(image, shape_of(a)[:-2]) if matrices > 1 else 0
         return kernel.read(a, (matrices, height, inputs))(matrix, row, k)
 
-    def known_weights() -> np.ndarray | None:
-        weights = _known_weights(group) if sets == 1 else None
+    def known_weights(centered: bool) -> np.ndarray | None:
+        weights = _known_weights(group, centered) if sets == 1 else None
         return None if weights is None else weights.reshape(1, 1, inputs, -1).transpose(3, 0, 1, 2)
 
     return Problem(

@@ -173,7 +173,8 @@ class _CostModel:
 
         if rows == geometry.rows:
             cost = (work + copying) * crowding
-            cost *= imbalance(tiles * geometry.outputs // block, threads)
+            tasks, panels = tiles * geometry.outputs // block, block / vectors / self.dot.lanes
+            cost *= imbalance(tasks if tasks > 1 else math.ceil(panels), threads)
             cost += self.staged * (PARALLEL_COST / 4 + copying)
             # The threads share out the larger operand, and each of them fetches the other whole.
             by_blocks = self.weight_bytes > geometry.height * self.row_bytes

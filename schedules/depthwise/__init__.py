@@ -15,10 +15,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-from tvm import ir, relax, s_tir, te
+from tvm import ir, s_tir, te
 
-from qcompile.graph import Shape, constant, shape_of
 from qcompile.ops.registry import compute
 from qcompile.schedules import epilogue, generic
 from qcompile.schedules.depthwise.knobs import Knobs, Rule, unrolled_steps
@@ -26,6 +24,7 @@ from qcompile.schedules.depthwise.words import Words
 from qcompile.schedules.dot import Dot, lanewise_intrinsic
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import dots_for
+from qcompile.schedules.joining import can_join, joined_group, joined_shape
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
 from qcompile.schedules.loops import cuts_of, decompose, round_up, unravel
 from qcompile.schedules.operands import Operands
@@ -85,7 +84,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     dot = next((each.dot for each in candidates if each.centers_weights), None)
     if dot is None:
         return Declined("no instruction of the target takes its centered weights")
-    joins = all(_joined(group, param, 2) is not None for param in group.mapped_params)
+    joins = can_join(group)
     knobs = program.choose(
         Rule(problem.geometry, dot, program.target, program.threads, joins).space()
     )
@@ -102,27 +101,11 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
 
     steps, with_sums = layout.words.steps, start.values is None
     packed = pack(group, program, operands, layout.channels, steps, term, with_sums=with_sums)
-    joined = {param: _joined(group, param, knobs.pixels) for param in group.mapped_params}
-    group = replace(group, arguments={**group.arguments, **joined})
+    group = joined_group(group, knobs.pixels)
     kernel = group.kernel(program, "depthwise")
     outputs = _declare(group, kernel, operands, layout, packed, start)
     schedule = partial(_schedule, program.target, layout, len(outputs))
     return Lowered(kernel.call(outputs, schedule, (knobs, dot)), f"depthwise {dot.name}")
-
-
-def _joined(group: Group, param: relax.Var, pixels: int) -> relax.Expr | None:
-    """An operand of the epilogue, where that many pixels count as one with more channels."""
-    shape, value = (1, 1, *shape_of(param)), group.known_value(param)
-    if pixels == 1 or shape[-2:] in ((1, 1), group.shape[-2:]):
-        return group.arguments[param]
-    return constant(np.tile(value, pixels)) if value is not None and shape[-2] == 1 else None
-
-
-def _joined_shape(pixels: int, shape: Shape) -> Shape:
-    *leading, columns, channels = (1,) * (4 - len(shape)) + shape
-    if pixels == 1 or columns == channels == 1:
-        return shape
-    return *leading, max(1, columns // pixels), channels * pixels
 
 
 def _without_multiplier(group: Group, program: Program, problem: Problem) -> Problem:
@@ -200,7 +183,7 @@ def _declare(
             return sums(*index)
         return sums(*index) - epilogue.zero_point_term(kernel, operands, packed, 0, 0, *index[-2:])
 
-    columns, joined = geometry.columns // knobs.pixels, partial(_joined_shape, knobs.pixels)
+    columns, joined = geometry.columns // knobs.pixels, partial(joined_shape, knobs.pixels)
 
     def locate(image: ir.Expr, row: ir.Expr, column: ir.Expr, *channel: ir.Expr) -> list[ir.Expr]:
         pixel = (image * geometry.rows + row) * columns + column

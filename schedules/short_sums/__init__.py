@@ -18,6 +18,7 @@ from qcompile.graph import constant, shape_of
 from qcompile.ops.registry import compute
 from qcompile.schedules.contraction import Contraction, Runs, Windows, channels_of, tilings_of
 from qcompile.schedules.dot import Dot
+from qcompile.schedules.epilogue import start_of
 from qcompile.schedules.group import Group
 from qcompile.schedules.instructions import short_dots
 from qcompile.schedules.kernel import Declined, Kernel, Lowered, Program
@@ -44,9 +45,9 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     terms = problem.geometry.terms
     if terms < _FEWEST_TERMS or Runs(problem.geometry, GROUP).length % GROUP:
         return Declined("its terms are too few, or fill no whole groups")
-    weights = problem.known_weights()
-    if weights is None or not Operands(problem, dots[0]).centers_weights:
-        return Declined("its weights are not constant bytes")
+    weights = problem.known_weights(Operands(problem, dots[0]).centers_weights)
+    if weights is None:
+        return Declined("its weights are not constants")
     for dot in dots:
         operands = Operands(problem, dot)
         space = tilings_of(operands, program)
@@ -57,7 +58,9 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
             if (other := channels_of(operands, tiling)) != channels:
                 orders = find_orders(_by_panel(weights, other), dot.short_terms, terms)
             assert orders is not None
-            return _Shuffled(group, program, operands, tiling, orders).lower()
+            return _Shuffled(
+                group, program, operands, tiling, start_of(group, operands), orders
+            ).lower()
     return Declined("its weights are too large")
 
 

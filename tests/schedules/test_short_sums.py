@@ -22,7 +22,7 @@ def harsh(rng, dtype, *shape):
 
 def convolution(rng, w, dtype="uint8", **options):
     x = harsh(rng, dtype, 2, 6, 7, w.shape[-1] * options.get("groups", 1))
-    zeros = constant(9, dtype), constant(0, "int8")
+    zeros = constant(9, dtype), constant(0 if w.dtype == np.int8 else 241, w.dtype.name)
     return of_arrays(lambda x: ops.conv2d(x, constant(w), *zeros, **options), x)
 
 
@@ -45,6 +45,7 @@ def problems(rng):
         product(rng, trained(rng, 12, 96, 43).clip(-64, 64)),
         convolution(rng, trained(rng, 14, 24, 3, 3, 16), "int8", padding=(1,) * 4, strides=(2, 2)),
         convolution(rng, trained(rng, 10, 32, 2, 2, 32), groups=2, dilation=(2, 2)),
+        convolution(rng, trained(rng, 10, 19, 1, 1, 48).view(np.uint8) ^ 128),
         convolution(rng, trained(rng, 28, 40, 1, 1, 208)),
         convolution(rng, with_crowded_group(trained(rng, 8, 32, 1, 1, 256), 65)),
         convolution(rng, with_crowded_group(trained(rng, 8, 32, 1, 1, 512), -33)),
@@ -59,7 +60,7 @@ def test_sums_of_bytes_are_exact(target, tmp_path):
     layers = check([*problems(rng), at_the_limit, too_large], runnable(target), tmp_path)
     methods = [layer.method.lstrip("v").partition(".")[0].replace("+v", "+") for layer in layers]
     fours, twos = "pmaddubsw+paddw", "pmaddubsw"
-    assert methods == [fours, fours, fours, twos, twos, fours, twos, "pmaddwd"]
+    assert methods == [fours, fours, fours, fours, twos, twos, fours, twos, "pmaddwd"]
 
 
 def test_any_knobs_give_the_same_bits(tmp_path, monkeypatch):

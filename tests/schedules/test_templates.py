@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tvm import relax
 
-from qcompile.codegen.kernels import build_kernel
+from qcompile.codegen.kernels import build_kernel, write_kernel
 from qcompile.compiler import lower
 from qcompile.graph import constant
 from qcompile.targets import find_target
@@ -22,9 +22,19 @@ def test_layers_with_bands_and_blocks(target, threads, tmp_path):
         convolution(rng, (1, 7, 7), 160, 255, 1, ending="both"),
         convolution(rng, (1, 22, 23), 64, 96, 1, strides=(2, 2)),
         convolution(rng, (2, 30, 19), 144, 144, groups=144, ending="both"),
+        convolution(rng, (2, 9, 23), 3, 2, 5, strides=(1, 2), ending="both"),
         convolution(rng, (1, 20, 30), 24, 24, 19, groups=24),
     ]
     check(problems, runnable(target), tmp_path, threads)
+
+
+def test_threads_share_one_row_of_a_prime_width(tmp_path):
+    problem = convolution(np.random.default_rng(0), (1, 1, 1), 1000, 1009, 1)
+    target = runnable("host")
+    check([problem], target, tmp_path)
+    functions = lower(problem[0], target, 2, []).functions_items()
+    (kernel,) = (f for name, f in functions if name.name_hint.startswith("contraction"))
+    assert max(step.extent for step in write_kernel(kernel, target, tmp_path / "k.o").launches) > 3
 
 
 @pytest.mark.parametrize("target", TARGETS)
