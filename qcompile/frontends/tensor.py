@@ -286,7 +286,8 @@ class Tensor:
 Operand = Tensor | float | np.number | np.ndarray
 
 
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+def concat(parts: Sequence[Tensor], axis: int, at_once: int = 64) -> Tensor:
+    """Joins at most `at_once` parts in one op, whose build time grows with their square."""
     parts = [part for part in parts if part.size] or parts
     first, axis = parts[0], parts[0].axis(axis)
     _check_alike(parts)
@@ -299,6 +300,9 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         sizes = [part.size for part in parts]
         limits.check_computed([sum(sizes)], max(sizes))
         return first.constant(np.concatenate(values, axis))
+    if len(parts) > at_once:
+        runs = [concat(parts[i : i + at_once], axis) for i in range(0, len(parts), at_once)]
+        return concat(runs, axis, at_once)
     joined = relax.op.concat([part.expr for part in parts], axis)
     return Tensor(first.builder, first.builder.emit(joined))
 

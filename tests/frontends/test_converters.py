@@ -131,6 +131,11 @@ def test_idle_op_vanishes(op, operands, attributes):
     assert op_names(imported(one_node(op, *operands, **attributes)[0])) == []
 
 
+def test_a_concat_of_very_many_parts_is_made_in_runs():
+    module = check_node("Concat", *(Fed(2, n) for n in range(1, 71)), axis=1)
+    assert op_names(module) == ["relax.concat"] * 3
+
+
 @pytest.mark.parametrize(("index", "valid"), [(6, True), (-7, True), (7, False), (-8, False)])
 def test_run_time_index_is_checked(index, valid):
     indices = Fed(value=[0, index], dtype="int64")

@@ -7,6 +7,7 @@ import argparse
 import faulthandler
 import gc
 import logging
+import math
 import multiprocessing
 import random
 import resource
@@ -90,6 +91,7 @@ def run_library(path, graph):
     ]
     # The formulas of TensorFlow's eight-bit ops have no NumPy form.
     known = all(op_name(value) in {"", *OPS} for _, value in bindings_of(graph["main"]))
+    known &= sum(math.prod(port.shape) for port in model.outputs) < 2**24  # or memory runs out
     for draw in partial(random_array, rng), np.zeros:
         inputs = [draw(port.shape, port.dtype) for port in model.inputs]
         results = evaluate(graph, *inputs, *states) if known else []
@@ -102,6 +104,7 @@ def run_library(path, graph):
         else:
             for found, expected in zip(outputs.values(), results):
                 assert_close(found, expected)
+            del outputs
 
 
 def assert_close(found, expected):

@@ -76,9 +76,9 @@ def test_negating_unsigned_integers_wraps_around(tmp_path):
     assert model(np.uint32([0, 5])).tolist() == [0, 2**32 - 5]
 
 
-def test_a_huge_scale_shifts_no_further_than_an_integer_is_wide(tmp_path):
+def test_a_scale_that_overflows_fixed_point(tmp_path):
     b = tflite_models.ModelBuilder()
     operands = [b.input(name, [2], "int8", scale) for name, scale in (("a", 0.1), ("b", 1e30))]
     (tmp_path / "model").write_bytes(b.model(b.op("GREATER", operands, b.tensor("bool"))))
-    report = qcompile.compile(tmp_path / "model", tmp_path / "m.so", rounding="tflite")
-    assert qcompile.load(report.library)(np.int8([9, -9]), np.int8([0, 0])).tolist() == [1, 0]
+    with pytest.raises(CompileError, match=r"a scale of 1e\+30 overflows"):
+        qcompile.compile(tmp_path / "model", tmp_path / "m.so", rounding="tflite")

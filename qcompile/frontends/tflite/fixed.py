@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qcompile import ops
+from qcompile.errors import CompileError
 from qcompile.frontends.layers.activations import clip
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tflite.node import Encoding, round_away
@@ -49,8 +50,10 @@ class Multiplier(NamedTuple):
         """In 16 bits."""
         return np.minimum(self.fraction + 2**15 >> 16, 2**15 - 1)
 
-    def term(self, zero: int, lift: int) -> Term:
-        return Term(zero, min(lift + int(self.lift), 31), int(self.fraction), int(self.shift))
+    def term(self, x: Encoding, lift: int) -> Term:
+        if self.lift and x.reach << lift + int(self.lift) > INT32_MAX:
+            raise CompileError(f"a scale of {x.scale:g} overflows LiteRT's integer arithmetic")
+        return Term(x.zero, lift + int(self.lift), int(self.fraction), int(self.shift))
 
 
 def q(integer_bits: int, real: float) -> int:

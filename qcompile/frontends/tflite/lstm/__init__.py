@@ -1,7 +1,5 @@
 """UNIDIRECTIONAL_SEQUENCE_LSTM, unrolled in time. All steps share their kernels."""
 
-from collections.abc import Sequence
-
 from qcompile import limits
 from qcompile.frontends.tensor import Tensor, concat
 from qcompile.frontends.tflite.lstm.floats import FloatCell
@@ -32,17 +30,10 @@ def _sequence(node: Node) -> Tensor:
         outputs.append(hidden)
     x.builder.remember(hidden_state, hidden.expr)
     x.builder.remember(cell_state, memory.astype(stored.dtype).expr)
-    return _joined(outputs, time).reshape(*x.shape[:2], -1)
+    return concat(outputs, time, _JOINED_AT_ONCE).reshape(*x.shape[:2], -1)
 
 
 def _recalled(node: Node, index: int, batch: int, width: int, dtype: str) -> tuple[State, Tensor]:
     declared, builder = node.declared(index), node.input().builder
     state = State(declared.name, node.encoding(index).zero if dtype == "int8" else 0)
     return state, Tensor(builder, builder.recall(state, (batch, width), dtype))
-
-
-def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    while len(parts) > 1:
-        starts = range(0, len(parts), _JOINED_AT_ONCE)
-        parts = [concat(parts[start : start + _JOINED_AT_ONCE], axis) for start in starts]
-    return parts[0]

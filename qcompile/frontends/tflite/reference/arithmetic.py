@@ -37,7 +37,7 @@ def _aligned(node: Node, operation: str, lift: int) -> tuple[Tensor, int, np.flo
     """A sum or a difference, a bound on its size, and its scale."""
     a, b, _ = _encodings(node)
     common = np.float64(2 * max(a.scale, b.scale))
-    left, right = (Multiplier.of(x.scale / common).term(x.zero, lift) for x in (a, b))
+    left, right = (Multiplier.of(x.scale / common).term(x, lift) for x in (a, b))
     size = a.reach + b.reach << lift - 1
     return _combined(node, operation, left, right), size, common / 2**lift
 
@@ -96,7 +96,7 @@ def _divide(node: Node) -> Tensor:
 
 @reproduces(*COMPARISONS)
 def _compare(node: Node) -> Tensor:
-    left, right = (Multiplier.of(x.scale).term(x.zero, 8) for x in map(node.encoding, (0, 1)))
+    left, right = (Multiplier.of(x.scale).term(x, 8) for x in map(node.encoding, (0, 1)))
     return _combined(node, "sub", left, right).apply(node.op.lower(), 0)
 
 
