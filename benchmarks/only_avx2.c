@@ -9,7 +9,9 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-static int allow_cpuid(int allowed) { return (int)syscall(SYS_arch_prctl, ARCH_SET_CPUID, allowed); }
+static int allow_cpuid(int allowed) {
+  return (int)syscall(SYS_arch_prctl, ARCH_SET_CPUID, allowed);
+}
 
 static void answer(int number, siginfo_t *info, void *context) {
   greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;

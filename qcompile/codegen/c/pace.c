@@ -1,8 +1,8 @@
 /* Decides whether the caller runs a model alone.
  *
- * Where steps take microseconds, threads may lose more than they gain. That depends on how far apart
- * the cores are, on who else uses them, and on whether workers fall asleep between calls, all of
- * which changes. So now and then some calls are timed, and some more are tried the other way.
+ * Where steps take microseconds, threads may lose more than they gain. That depends on how far
+ * apart the cores are, on who else uses them, and on whether workers fall asleep between calls, all
+ * of which changes. So now and then some calls are timed, and some more are tried the other way.
  */
 #include "runtime.h"
 
@@ -26,10 +26,10 @@ void qc_pace_record(qc_pace *pace, int64_t time, int steps) {
     return;
   }
   insert_in_order(pace, time);
-  /* A trial that is far slower ends early. Workers get longer, since they may have to wake up. */
-  bool hopeless = pace->on_trial && pace->alone && pace->timed > WARMING_CALLS &&
-                  pace->times[0] > 2 * pace->usual;
-  if (hopeless) return go_on(pace, false, LONG_REST_CALLS);
+  /* A trial that is clearly slower ends early, unless it is of workers, who may still be waking. */
+  int64_t best = pace->times[0];
+  if (pace->on_trial && pace->alone && pace->timed > WARMING_CALLS && 4 * best > 5 * pace->usual)
+    return go_on(pace, false, best > 2 * pace->usual ? LONG_REST_CALLS : REST_CALLS);
   if (pace->timed < QC_TIMED_CALLS) return;
 
   int64_t median = pace->times[QC_TIMED_CALLS / 2];

@@ -1,7 +1,7 @@
 /* Runs steps on a pool of threads, of which the caller is the first.
  *
- * A step's iterations are cut into pieces, and those into one share for each thread, the same way in
- * every step, so that a thread finds its inputs in its own cache. A thread takes pieces from the
+ * A step's iterations are cut into pieces, and those into one share for each thread, the same way
+ * in every step, so that a thread finds its inputs in its own cache. A thread takes pieces from the
  * front of its share, then from the back of the others. A step ends when its pieces are done,
  * whoever did them: nobody waits for a worker that is asleep or has no core.
  *
@@ -81,7 +81,7 @@ static uint64_t current_ticket(qc_pool *pool) {
   return atomic_load(&pool->progress) >> pool->piece_bits;
 }
 
-/* Runs what is left of `owner`'s share, half of it at a time. Returns whether that was all of it. */
+/* Runs what is left of `owner`'s share, half at a time. Returns whether that was all of it. */
 static bool run_share(qc_pool *pool, uint64_t ticket, const qc_step *step, int owner, int thread) {
   int total = step->extent < pool->count * MOST_PIECES ? step->extent : pool->count * MOST_PIECES;
   int start = boundary(total, owner, pool->count);
