@@ -27,7 +27,7 @@ _MARK = "qcompile.planes"
 WIDEST_ROW = 32
 FEWEST_ROWS = 8
 # LLVM has good shuffles for up to this many interleaved planes. More go through square tiles.
-_FEW_PLANES = 4
+FEW_PLANES = 4
 _TILED_LANES = 16
 
 
@@ -66,7 +66,7 @@ def split_into_planes(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> t
 def _in_strips(loop: tirx.For) -> tirx.Stmt:
     row, rows, sums = loop.loop_var, int(loop.extent), accumulated_in(loop.body)
     lanes = min(int(loop.annotations[_MARK]), power_of_two(rows))
-    if any((access.stride(row) or 0) > _FEW_PLANES for access in accesses_of(loop.body)):
+    if any((access.stride(row) or 0) > FEW_PLANES for access in accesses_of(loop.body)):
         lanes = min(lanes, _TILED_LANES)
     strip, lane = tirx.Var("strip", "int32"), tirx.Var("lane", "int32")
     # A last strip that is not full overlaps the one before. Sums grow in tiles, so that it only
@@ -123,7 +123,7 @@ class _Tile:
 
     def split(self, steps: list[tirx.Stmt]) -> None:
         """Adds the statements that fill the planes from the rows."""
-        if self.width <= _FEW_PLANES:
+        if self.width <= FEW_PLANES:
             rows = tirx.BufferLoad(self.buffer, self._run(0, self._size))
             for column in range(self.width):
                 plane = tirx.Shuffle([rows], list(range(column, self._size, self.width)))
@@ -140,7 +140,7 @@ class _Tile:
     def interleave(self, steps: list[tirx.Stmt]) -> None:
         """Adds the statements that fill the rows from the planes."""
         planes = [tirx.BufferLoad(self.planes, self._plane(n)) for n in range(self.width)]
-        if self.width <= _FEW_PLANES:
+        if self.width <= FEW_PLANES:
             order = [n % self.width * self.lanes + n // self.width for n in range(self._size)]
             steps.append(
                 tirx.BufferStore(self.buffer, tirx.Shuffle(planes, order), self._run(0, self._size))

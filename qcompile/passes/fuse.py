@@ -2,11 +2,13 @@
 
 An op that is not elementwise starts a group. An elementwise op joins the latest group that it reads
 from, if that has its shape, so bias, requantization, activation and a residual add end up in the
-convolution before them. Dequantizing bytes is cheaper than storing floats, so each reader repeats
-it. Reductions along rows join each other, which makes one group of a softmax or a layer norm.
+convolution before them. Dequantizing or widening bytes is cheaper than storing the result, so each
+reader repeats it. A picture that comes in planes is quantized by the op that interleaves them.
+Reductions along rows join each other, which makes one group of a softmax or a layer norm.
 Reshapes are free and stay in `main`. Ops on constants alone form groups that run at load.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -28,7 +30,10 @@ from qcompile.graph import (
 from qcompile.ops.movement import RESHAPE
 from qcompile.ops.quantization import CODES
 from qcompile.ops.registry import split_operands
+from qcompile.passes.axes import PERMUTE
+from qcompile.passes.rewrite import calls_of, readers_of
 from qcompile.schedules.group import is_elementwise
+from qcompile.schedules.planes import FEW_PLANES
 from qcompile.schedules.rows import reduces_rows
 
 # Keeps a kernel's expression, and the time to compile it, in bounds.
@@ -36,6 +41,7 @@ _MOST_STEPS = 32
 
 # These read each element many times, from a packed copy.
 _TEMPLATED = ops.CONV2D, ops.MATMUL, ops.FLOAT_CONV2D, ops.FLOAT_MATMUL
+_WIDENING = ops.DEQUANTIZE, "relax.astype"
 
 
 @dataclass(eq=False)
@@ -63,6 +69,23 @@ class _Group:
             computed.add(var)
 
 
+def _quantized_pictures(function: relax.Function) -> set[relax.Var]:
+    """The quantized inputs whose only reader moves a few channels to the last axis."""
+    calls, readers = calls_of(function), readers_of(function)
+    moved = (
+        call.args[0]
+        for call in calls.values()
+        if op_name(call) == PERMUTE and math.prod(shape_of(call)[-1:]) <= FEW_PLANES
+    )
+    return {
+        x
+        for x in moved
+        if op_name(calls.get(x)) == ops.QUANTIZE
+        and calls.keys().isdisjoint(operands_of(calls[x]))
+        and len(readers[x]) == 1
+    }
+
+
 class _Grouping:
     """The groups of a function, in an order in which they can run."""
 
@@ -71,19 +94,20 @@ class _Grouping:
         self._home: dict[relax.Var, _Group] = {}
         self._varying = set(function.params)
         self._repeatable: dict[relax.Var, relax.Call] = {}
+        pictures = _quantized_pictures(function)
         for var, call in bindings_of(function):
             if not op_name(call):
                 continue
             if self._varying.intersection(operands_of(call)):
                 self._varying.add(var)
-            if op_name(call) == ops.DEQUANTIZE and self._is_cheap_to_repeat(var, call):
+            if var in pictures or (op_name(call) in _WIDENING and self._is_cheap(var, call)):
                 self._repeatable[var] = call
             else:
                 self._place(var, call)
         for result in results_of(function):
             self._store(result)
 
-    def _is_cheap_to_repeat(self, var: relax.Var, call: relax.Call) -> bool:
+    def _is_cheap(self, var: relax.Var, call: relax.Call) -> bool:
         plain = not any(parameter in self._repeatable for parameter in call.args)
         return plain and var in self._varying and dtype_of(call.args[0]) in CODES
 

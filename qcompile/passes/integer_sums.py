@@ -8,6 +8,7 @@ but closer: the sum is exact, where the float one rounds at each term.
 
 import math
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -34,7 +35,8 @@ def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
         return None
     pooled = name == ops.SUM_POOL
     terms = math.prod(attributes_of(call)["size"]) if pooled else size_of(codes) // size_of(call)
-    if terms * spread(zero) > INT32_MAX or (pooled and scalar_of(call.args[1]) != 0):
+    largest = spread(zero) if pooled else np.iinfo(np.uint8).max
+    if terms * largest > INT32_MAX or (pooled and scalar_of(call.args[1]) != 0):
         return None
     scale, zero = axes.as_scalar(graph, scale), axes.as_scalar(graph, zero)
     sums = rebuilt(call, codes, zero) if pooled else _sum(graph, call, codes, zero)
@@ -46,5 +48,8 @@ def _sum(graph: Rewriter, call: relax.Call, codes: relax.Expr, zero: relax.Expr)
     if len(shape) == 4 and axes.axes_of(call) == [1, 2]:
         pooled = graph.emit(ops.sum_pool(codes, zero, size=(shape[1], shape[2])))
         return axes.reshape(graph, pooled, shape_of(call))
-    centered = relax.op.subtract(relax.op.astype(codes, "int32"), relax.op.astype(zero, "int32"))
-    return rebuilt(call, centered)
+    # The zero points come off afterwards, so that the sum reads the bytes themselves.
+    total = rebuilt(call, graph.emit(relax.op.astype(codes, "int32")))
+    terms = constant(size_of(codes) // size_of(call), "int32")
+    offset = graph.emit(relax.op.multiply(graph.emit(relax.op.astype(zero, "int32")), terms))
+    return relax.op.subtract(total, offset)

@@ -2,6 +2,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from qcompile import ops
 from qcompile.graph import bindings_of, constant, op_name, results_of
 from qcompile.passes.fuse import fuse_groups
 from tests.ops.problems import Problem
@@ -24,9 +25,9 @@ def groups(module):
 
 
 def test_a_residual_add_ends_up_in_the_convolution():
-    ops = "conv2d add requantize dequantize dequantize add quantize"
-    assert groups(convolution(RNG, (1, 4, 4), 8, 8, ending="residual")[0]) == [(ops, 1)]
-    assert groups(convolution(RNG, (1, 4, 4), 8, 8, ending="both")[0]) == [(ops, 2)]
+    names = "conv2d add requantize dequantize dequantize add quantize"
+    assert groups(convolution(RNG, (1, 4, 4), 8, 8, ending="residual")[0]) == [(names, 1)]
+    assert groups(convolution(RNG, (1, 4, 4), 8, 8, ending="both")[0]) == [(names, 2)]
 
 
 def test_each_reader_repeats_a_dequantize():
@@ -34,6 +35,22 @@ def test_each_reader_repeats_a_dequantize():
     x = problem.emit(real(problem.given(np.zeros((4, 8), np.uint8)), 0.5, np.uint8(1)))
     module = problem.module({"a": op.sum(x, 0), "b": op.exp(x)})
     assert groups(module) == [("dequantize sum", 1), ("dequantize exp", 1)]
+
+
+def test_a_sum_widens_its_own_bytes():
+    def total(x):
+        return op.sum(op.astype(op.permute_dims(x), "int32"), 0)
+
+    module, _ = of_arrays(total, np.zeros((4, 8), np.uint8))
+    assert groups(module) == [("permute_dims", 1), ("astype sum", 1)]
+
+
+def test_only_a_picture_is_quantized_while_it_is_interleaved():
+    def moved(x):
+        return op.permute_dims(ops.quantize(x, constant(0.5, "float32"), constant(3, "uint8")))
+
+    assert groups(of_arrays(moved, FLOATS)[0]) == [("quantize permute_dims", 1)]
+    assert groups(of_arrays(moved, FLOATS.T)[0]) == [("quantize", 1), ("permute_dims", 1)]
 
 
 def test_a_dequantize_is_stored_for_a_product_whose_epilogue_repeats_it():
