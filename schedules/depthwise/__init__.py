@@ -46,7 +46,7 @@ class _Layout:
 
     @property
     def bands(self) -> int:
-        return math.ceil(self.geometry.rows / self.knobs.rows)
+        return math.ceil(self.geometry.rows / self.words.height)
 
     @property
     def blocks(self) -> int:
@@ -165,17 +165,17 @@ def _declare(
 
     def dots(*index: ir.Expr) -> ir.Expr:
         image, row, column, block, panel, lane = index
-        band, row = row // knobs.rows, row % knobs.rows
+        band, row = row // words.height, row % words.height
         r, s, k = axes = [te.reduce_axis((0, n)) for n in (*words.steps, dot.depth)]
         seen = words.row(row, r), block, words.column(column * knobs.pixels, s)
         x = inputs(image, band, *seen, panel * dot.lanes + lane)
-        weights = row % words.phases * layout.blocks + block
+        weights = words.phase(row) * layout.blocks + block
         w = kernel.read(packed.words)(0, weights, panel, r, s, lane)
         first = None if firsts is None else kernel.read(firsts)(block, panel, lane)
         product = dot.part(x, k, dot.x_type) * dot.part(w, k, dot.w_type)
         return epilogue.sum_from(first, product, axes)
 
-    shape = geometry.images, layout.bands * knobs.rows, layout.columns, layout.blocks
+    shape = geometry.images, layout.bands * words.height, layout.columns, layout.blocks
     sums = epilogue.store_tiles(compute((*shape, *channels.shape[1:]), dots, "dots"))
 
     def total(*index: ir.Expr) -> ir.Expr:
@@ -197,7 +197,7 @@ def _schedule(target: Target, layout: _Layout, result_count: int, sch: s_tir.Sch
     dot, knobs = layout.dot, layout.knobs
     words, dots, sums = (sch.get_sblock(name) for name in ("words", "dots", "sums"))
     image, row, column, block, panel, lane, r, s, k = sch.get_loops(dots)
-    band, row = sch.split(row, [None, knobs.rows])
+    band, row = sch.split(row, [None, layout.words.height])
     span, tile, column = sch.split(column, [None, layout.span, knobs.columns])
     sch.reorder(span, block, row, tile, panel, r, s, column, lane, k)
     sch.reverse_compute_at(sums, panel, preserve_unit_loops=True)

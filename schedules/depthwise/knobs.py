@@ -29,7 +29,7 @@ class Knobs:
     block: int  # channels that are finished together; divides their number
     columns: int  # of a register tile, each of which is `pixels` wide
     span: int  # tiles whose words are made together
-    rows: int  # of a band
+    rows: int  # of a band, times any dilation
     in_registers: bool  # whether a tile has all of a block's sums, rather than one vector's
     threaded: bool
 
@@ -120,17 +120,20 @@ class Rule:
         return by_cost(options)[0]
 
     def band_cost(self, knobs: Knobs) -> float:
-        """Of an image's column, for each vector of sums."""
+        """Of the whole layer, for each vector of a block's sums."""
         geometry, words = self.geometry, Words(self.geometry.window, self.dot.depth, knobs.rows)
         columns = knobs.span * knobs.columns * knobs.pixels
-        count = math.prod(words.size(columns))
-        size = count * round_up(knobs.block, self.dot.lanes) * self.dot.word_bytes
-        crowding = 1 + max(0, math.log2(2 * size / self.target.l1_bytes))
-        cost = knobs.rows * (self.steps + 5) + (_WORD_COST * count * crowding + 16) / columns
-        cost *= round_up(geometry.columns, columns) * math.ceil(geometry.rows / knobs.rows)
-        tasks = geometry.images * math.ceil(geometry.rows / knobs.rows)
-        tasks *= math.ceil(geometry.columns / columns) * geometry.outputs // knobs.block
-        # The rows of a tall band are as many streams through memory.
-        return (
-            cost * (1 + 0.01 * knobs.rows) * imbalance(tasks, self.threads if knobs.threaded else 1)
-        )
+        spans, blocks = math.ceil(geometry.columns / columns), geometry.outputs // knobs.block
+        rows, width = words.size(columns)
+        size = rows * width * round_up(knobs.block, self.dot.lanes) * self.dot.word_bytes
+        word = _WORD_COST * (1 + max(0, math.log2(2 * size / self.target.l1_bytes)) / 1.5)
+        if spans * blocks > 1:  # each column ends in short vectors of its own, and then padding
+            tails = (knobs.block % self.target.vector_bytes).bit_count()
+            word *= (
+                1 + 2 * (tails + bool(knobs.block % self.dot.lanes)) * self.dot.lanes / knobs.block
+            )
+        # A row of words starts a stream through memory, which costs about two columns.
+        span = words.height * columns * (self.steps + 5) + rows * (width + 2) * word
+        tasks = geometry.images * math.ceil(geometry.rows / words.height) * spans * blocks
+        balance = imbalance(tasks, self.threads if knobs.threaded else 1)
+        return tasks * span * balance * (1 + 0.01 * words.height)

@@ -6,6 +6,9 @@ reaches further down and serves the next output rows too, with their weights mov
     word      x0 x1 x2 x3
     row 0     w0 w1 w2  0
     row 1      0 w0 w1 w2
+
+With dilation, the rows that share words are as far apart as the taps. A band then has that many
+interleaved *fields* of rows, each with its own rows of words.
 """
 
 import math
@@ -27,7 +30,7 @@ Position: TypeAlias = ir.Expr | int
 class Words:
     window: Window
     depth: int
-    rows: int  # of the output, in a band
+    rows: int  # of the output, in a field of a band
 
     @cached_property
     def taps(self) -> Pair:
@@ -42,36 +45,49 @@ class Words:
         """The words of one window, down and across."""
         return self._steps(self.taps)
 
+    @property
+    def fields(self) -> int:
+        return self.window.dilation[0] if self.window.strides[0] == 1 else 1
+
+    @property
+    def height(self) -> int:
+        """Rows of the output in a band."""
+        return self.rows * self.fields
+
     def spacing(self, axis: int) -> int:
-        """Rows or columns of the input from one step to the next."""
-        return self.taps[axis] * self.window.dilation[axis]
+        """Rows of a field, or columns, from one step to the next."""
+        return self.taps[axis] * self.window.dilation[axis] // (1 if axis else self.fields)
 
     @cached_property
     def phases(self) -> int:
-        """Adjacent output rows that read the same words."""
+        """Adjacent output rows of a field that read the same words."""
+        if self.window.dilation[0] > self.fields:
+            return 1
         room = self.steps[0] * self.taps[0] - self.window.size[0]
-        return (
-            1 if self.window.dilation[0] > 1 else min(self.rows, room // self.window.strides[0] + 1)
-        )
+        return min(self.rows, room // self.window.strides[0] + 1)
+
+    def phase(self, output_row: Position) -> Position:
+        return output_row // self.fields % self.phases
 
     @property
     def pitch(self) -> int:
-        """Rows of the input from one row of words to the next."""
+        """Rows of a field from one row of words to the next."""
         return math.gcd(self.phases * self.window.strides[0], self.spacing(0) * (self.steps[0] > 1))
 
     def row(self, output_row: Position, step: Position) -> Position:
         """The row of words for a step down the window of a row in the band."""
-        first = output_row // self.phases * (self.phases * self.window.strides[0] // self.pitch)
-        return first + step * (self.spacing(0) // self.pitch)
+        apart = self.phases * self.window.strides[0] // self.pitch
+        first = output_row // self.fields // self.phases * apart
+        within = first + step * (self.spacing(0) // self.pitch)
+        return within * self.fields + output_row % self.fields
 
     def column(self, output_column: Position, step: Position) -> Position:
         return output_column * self.window.strides[1] + step * self.spacing(1)
 
     def size(self, columns: int) -> Pair:
         """The rows and columns of words for that many columns of a band."""
-        return self.row(self.rows - 1, self.steps[0] - 1) + 1, self.column(
-            columns - 1, self.steps[1] - 1
-        ) + 1
+        last_row = self.row(self.height - 1, self.steps[0] - 1)
+        return last_row + 1, self.column(columns - 1, self.steps[1] - 1) + 1
 
     @property
     def parts(self) -> list[Pair]:
@@ -99,7 +115,8 @@ class Words:
         image, band, row, position, channel = index
         problem, geometry = operands.problem, operands.problem.geometry
         (top, left, *_), (down, across) = self.window.padding, self.window.dilation
-        first = band * self.rows * self.window.strides[0] + row * self.pitch - top
+        first = band * self.height * self.window.strides[0] - top
+        first += row // self.fields * self.fields * self.pitch + row % self.fields
         places = [
             (first + r * down, position + (s * across - left) * geometry.inputs)
             for r, s in self.parts

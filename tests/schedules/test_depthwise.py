@@ -35,7 +35,7 @@ def test_every_arrangement_of_words(target, seed, tmp_path, monkeypatch):
         depthwise(rng, (2, 17, 24), 8, ending="both"),  # pixels side by side; a short last band
         depthwise(rng, (1, 13, 9), 22, 5, strides=(2, 2)),  # two steps that two rows share
         depthwise(rng, (1, 3, 20), 4, (1, 9), multiplier=3),  # words across the window
-        depthwise(rng, (1, 9, 11), 64, dilation=(2, 2)),
+        depthwise(rng, (1, 15, 11), 64, dilation=(2, 2)),
         depthwise(rng, (2, 3, 4), 16, 1, ending="residual"),
     ]
     check(problems, runnable(target), tmp_path)
