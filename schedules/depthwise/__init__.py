@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 from tvm import ir, s_tir, te
 
 from qcompile.ops.registry import compute
@@ -39,10 +40,7 @@ class _Layout:
     geometry: Geometry
     dot: Dot
     knobs: Knobs
-
-    @property
-    def words(self) -> Words:
-        return Words(self.geometry.window, self.dot.depth, self.knobs.rows)
+    words: Words
 
     @property
     def bands(self) -> int:
@@ -79,20 +77,20 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     problem = problem_of(group)
     if problem is None or not problem.geometry.is_depthwise:
         return Declined()
-    dots = dots_for(program.target, problem.x_type)
-    candidates = (Operands(problem, dot) for dot in dots if not dot.shuffles)
-    dot = next((each.dot for each in candidates if each.centers_weights), None)
-    if dot is None:
-        return Declined("no instruction of the target takes its centered weights")
     joins = can_join(group)
-    knobs = program.choose(
-        Rule(problem.geometry, dot, program.target, program.threads, joins).space()
-    )
+    rules = [
+        Rule(problem.geometry, dot, halves, program.target, program.threads, joins)
+        for dot in dots_for(program.target, problem.x_type)
+        if not dot.shuffles and (halves := _halves(problem, dot))
+    ]
+    if not rules:
+        return Declined("no instruction of the target takes its centered weights")
+    rule = min(rules, key=lambda each: each.steps)
+    dot, knobs = rule.dot, program.choose(rule.space())
     operands = Operands(_without_multiplier(group, program, problem), dot)
-    layout, start = (
-        _Layout(operands.problem.geometry, dot, knobs),
-        epilogue.start_of(group, operands),
-    )
+    layout = _Layout(operands.problem.geometry, dot, knobs, rule.words(knobs.rows))
+    # In halves or whole, the weights are centered, as they would be in a wider type.
+    start = epilogue.start_of(group, replace(operands, dot=replace(dot, w_type="int16")))
 
     def term(kernel: Kernel, _: ir.Expr, at: ir.Expr, step: Sequence[ir.Expr], k: int) -> ir.Expr:
         count = layout.geometry.outputs
@@ -105,7 +103,16 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     kernel = group.kernel(program, "depthwise")
     outputs = _declare(group, kernel, operands, layout, packed, start)
     schedule = partial(_schedule, program.target, layout, len(outputs))
-    return Lowered(kernel.call(outputs, schedule, (knobs, dot)), f"depthwise {dot.name}")
+    return Lowered(
+        kernel.call(outputs, schedule, (knobs, dot, rule.halves)), f"depthwise {dot.name}"
+    )
+
+
+def _halves(problem: Problem, dot: Dot) -> int:
+    """Into how many parts the centered weights must be split for `dot`; 0 if two are too few."""
+    if Operands(problem, dot).centers_weights:
+        return 1
+    return 2 if problem.weight_range[1] <= 2 * np.iinfo(dot.w_type).max else 0
 
 
 def _without_multiplier(group: Group, program: Program, problem: Problem) -> Problem:

@@ -44,13 +44,17 @@ def unrolled_steps(words: Words, knobs: Knobs) -> int:
 class Rule:
     geometry: Geometry
     dot: Dot
+    halves: int
     target: Target
     threads: int
     joins_pixels: bool  # whether the epilogue allows it
 
+    def words(self, rows: int) -> Words:
+        return Words(self.geometry.window, self.dot.depth, rows, self.halves)
+
     @property
     def steps(self) -> int:
-        return math.prod(Words(self.geometry.window, self.dot.depth, 1).steps)
+        return math.prod(self.words(1).steps)
 
     def space(self) -> Space[Knobs]:
         geometry, blocks = self.geometry, self.blocks()
@@ -121,7 +125,7 @@ class Rule:
 
     def band_cost(self, knobs: Knobs) -> float:
         """Of the whole layer, for each vector of a block's sums."""
-        geometry, words = self.geometry, Words(self.geometry.window, self.dot.depth, knobs.rows)
+        geometry, words = self.geometry, self.words(knobs.rows)
         columns = knobs.span * knobs.columns * knobs.pixels
         spans, blocks = math.ceil(geometry.columns / columns), geometry.outputs // knobs.block
         rows, width = words.size(columns)

@@ -31,6 +31,7 @@ class Words:
     window: Window
     depth: int
     rows: int  # of the output, in a field of a band
+    halves: int  # 2 if each weight is split into two that fit the instruction, or else 1
 
     @cached_property
     def taps(self) -> Pair:
@@ -42,8 +43,9 @@ class Words:
 
     @property
     def steps(self) -> Pair:
-        """The words of one window, down and across."""
-        return self._steps(self.taps)
+        """The products of one window, down and across."""
+        down, across = self._steps(self.taps)
+        return down, across * self.halves
 
     @property
     def fields(self) -> int:
@@ -82,7 +84,7 @@ class Words:
         return within * self.fields + output_row % self.fields
 
     def column(self, output_column: Position, step: Position) -> Position:
-        return output_column * self.window.strides[1] + step * self.spacing(1)
+        return output_column * self.window.strides[1] + step // self.halves * self.spacing(1)
 
     def size(self, columns: int) -> Pair:
         """The rows and columns of words for that many columns of a band."""
@@ -102,8 +104,10 @@ class Words:
         """w' for a step down, a step across and a position in the word."""
         down, across, k = at
         r = down * self.taps[0] + k % self.taps[0] - phase * self.window.strides[0]
-        s = across * self.taps[1] + k % self.taps[1]
-        weight = operands.weight(kernel, 0, channel, r, s, 0)
+        s = across // self.halves * self.taps[1] + k % self.taps[1]
+        weight = operands.centered_weight(kernel, 0, channel, r, s, 0)
+        if self.halves > 1:
+            weight = (weight + across % 2) // 2
         inside = tirx.all(r >= 0, r < self.window.size[0], s < self.window.size[1])
         return te.if_then_else(inside, weight, tirx.const(0, str(weight.ty)))
 

@@ -14,10 +14,11 @@ def convolution(rng, size, inputs, outputs, window=3, *, ending="codes", extreme
     x = rng.integers(0, 256, (*size, inputs), np.uint8)
     height, width = np.broadcast_to(window, 2).tolist()
     w = rng.integers(-128, 128, (outputs, height, width, inputs // groups), np.int8)
+    w_zero = constant(options.pop("w_zero", 0), "int8")
     x_zero = 0 if extreme else 7
     if extreme:
         x[:], w[:] = 255, -128
-    operands = problem.given(x), constant(w), constant(x_zero, "uint8"), constant(0, "int8")
+    operands = problem.given(x), constant(w), constant(x_zero, "uint8"), w_zero
     sums = problem.emit(ops.conv2d(*operands, padding=(height // 2, width // 2) * 2, **options))
     if ending == "sums":
         return problem.finish(sums)

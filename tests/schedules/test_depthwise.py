@@ -37,6 +37,8 @@ def test_every_arrangement_of_words(target, seed, tmp_path, monkeypatch):
         depthwise(rng, (1, 3, 20), 4, (1, 9), multiplier=3),  # words across the window
         depthwise(rng, (1, 15, 11), 64, dilation=(2, 2)),
         depthwise(rng, (2, 3, 4), 16, 1, ending="residual"),
+        depthwise(rng, (1, 6, 7), 16, w_zero=-126),  # weights in halves
+        depthwise(rng, (1, 2, 2), 256, w_zero=-128, ending="sums"),  # too large for that
     ]
     check(problems, runnable(target), tmp_path)
 
