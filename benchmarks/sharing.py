@@ -28,13 +28,15 @@ def caller(library: Path, threads: int | None = None) -> Callable[[], object]:
 
 def idle_share(library: Path) -> float:
     """Of one core, in the pauses between ten calls a second."""
-    call, spent = caller(library), 0.0
+    call, threads = caller(library), qcompile.load(library).threads
+    working, before = 0.0, time.process_time()
     for _ in range(20):
+        started = time.perf_counter()
         call()
-        started = time.process_time()
+        working += time.perf_counter() - started
         time.sleep(0.1)
-        spent += time.process_time() - started
-    return spent / 2
+    # A running worker's time is booked late, so the pauses cannot be measured by themselves.
+    return max(0, time.process_time() - before - threads * working) / 2
 
 
 def too_many_threads(library: Path) -> float:

@@ -1,6 +1,7 @@
 """The `qcompile` command. Each subcommand has `EXAMPLE`, `add_arguments` and `execute`."""
 
 import argparse
+import atexit
 import gc
 import io
 import logging
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     if arguments is None:  # the process is ours, and most of what it imports and builds stays alive
         gc.set_threshold(100_000)
+        atexit.register(gc.freeze)  # which spares the last collection
     logging.basicConfig(format="qcompile: %(message)s")
     try:
         return COMMANDS[options.command].execute(options) or 0
