@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import Message
-from onnx import TensorProto, numpy_helper
+from onnx import numpy_helper
 
 from qcompile.errors import CompileError
 from qcompile.frontends.tensorflow.source import array_of
@@ -137,7 +137,7 @@ class Format:
 
 class Onnx(Format):
     def damage_constant(self, model, rng):
-        tensor: TensorProto = rng.choice(model.graph.initializer)
+        tensor = rng.choice(model.graph.initializer)
         array = damaged_array(numpy_helper.to_array(tensor), rng)
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
 
