@@ -148,7 +148,7 @@ class Trial:
     def of_records(self, _):
         records = read_records(self.path)
         threads = latest_threads(records, HOST)
-        self.expect_new(threads, choices_for(records, HOST, threads).get(POINTWISE))
+        self.expect_new(threads, repr(choices_for(records, HOST, threads).get(POINTWISE)))
         model = save_model(self.path.with_suffix(".onnx"))
         report = qcompile.compile(model, self.path.with_suffix(".so"), records=self.path)
         assert report.records is not None and str(report)
