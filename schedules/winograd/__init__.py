@@ -8,7 +8,8 @@ for each patch of tiles:                       threads
         for each tile:
             gather its products, and finish its results
 
-Where there are few patches, the threads share the spreading and then the blocks.
+Where there are few patches, threads also share out the blocks. Each then spreads the patch for
+itself, or they do that together first.
 """
 
 import math
@@ -176,7 +177,8 @@ def _schedule(
     patch_row, tile_row, a = sch.split(row, [None, knobs.down, knobs.size])
     patch_column, tile_column, b = sch.split(column, [None, knobs.across, knobs.size])
     vector, lane = sch.split(channel, [None, dot.lanes])
-    sch.reorder(patch_row, patch_column, block, tile_row, tile_column, vector, a, b, lane)
+    share, block = sch.split(block, [knobs.shares or 1, None])
+    sch.reorder(patch_row, patch_column, share, block, tile_row, tile_column, vector, a, b, lane)
     epilogue.attach_results(sch, result_count, tile_column, target)
     sch.compute_at(sch.get_sblock("half_gathered"), vector, preserve_unit_loops=True)
     epilogue.unroll_tile(sch, sch.get_loops("half_gathered")[-4:], dot.lanes)
@@ -195,12 +197,12 @@ def _schedule(
     if knobs.prefetched:
         prefetch(sch, run, weights)
 
-    _schedule_spreading(target, sch, patch_column if knobs.by_patches else None)
+    _schedule_spreading(target, sch, share if knobs.shares else None)
     # Streams a power of two apart would share one set of the cache.
     sch.storage_align(sch.get_sblock("spreads"), 0, 2, factor=64, offset=32)
     sch.storage_align(sch.get_sblock("sums"), 0, 3, factor=32, offset=16)
     if knobs.threaded:
-        sch.parallel(sch.fuse(image, patch_row, patch_column, *[block] * (not knobs.by_patches)))
+        sch.parallel(sch.fuse(image, patch_row, patch_column, share, *[block] * (not knobs.shares)))
     register_tile.schedule(sch, dot, 1, knobs.unroll)
 
 

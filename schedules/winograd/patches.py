@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 from qcompile.schedules.dot import Dot
@@ -24,6 +24,8 @@ from qcompile.targets import Target
 _MOST_TILES = 64  # of a patch
 # Transformed weights are several times as large, which is worth it if so many tiles use each.
 _FEWEST_TILES = 16
+# The cost of a vector that one core writes and the others read.
+_HANDOVER = 48
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Knobs:
     tiles: int  # of a register tile
     vectors: int  # of a register tile
     block: int  # output channels that are finished together; divides their number
-    by_patches: bool  # whether threads take patches, rather than blocks
+    shares: int  # of a patch's blocks, which each spread it; 0 spreads all patches first
     threaded: bool
     prefetched: bool  # whether weights are
     unroll: int = 1  # steps of the sum in one turn of its loop
@@ -60,12 +62,17 @@ def patchings(
         "tiles": range(1, MOST_PIXELS + 1),
         "vectors": range(1, MOST_VECTORS + 1),
         "block": divisors(geometry.outputs),
-        "by_patches": BOTH,
+        "shares": (0, 1, 2, 4, 8),
         "threaded": BOTH if threads > 1 else (),
         "prefetched": BOTH,
         "unroll": () if dot.held_words else (1, 2, 4),
     }
-    space = Space(by_cost(options), free, lambda knobs: knobs.tiles <= knobs.down * knobs.across)
+
+    def allows(knobs: Knobs) -> bool:
+        even = geometry.outputs // knobs.block % max(1, knobs.shares) == 0
+        return even and knobs.tiles <= knobs.down * knobs.across
+
+    space = Space(by_cost(options), free, allows)
     return min((cost for cost, _ in options), default=math.inf), space
 
 
@@ -112,22 +119,17 @@ def _options(
         staging = (down * size + 2) * (across * size + 2) * (1 + input_vectors)
         spreading = staging + down * across * input_vectors * transforms.operations / 2
         summing, tiles, vectors, block = best_tile(down * across)
-        work = patches * (spreading + summing)
-        shared = 1.08 * imbalance(patches * geometry.outputs // block, threads) * work
-        alone = imbalance(patches, threads) * work
-        for by_patches, cost in (
-            (True, alone),
-            (False, shared + patches * spreading + PARALLEL_COST),
-        ):
-            knobs = (
-                size,
-                down,
-                across,
-                tiles,
-                vectors,
-                block,
-                by_patches,
-                work > PARALLEL_COST,
-                fetch > 1,
-            )
-            yield cost, Knobs(*knobs)
+        work, blocks = patches * (spreading + summing), geometry.outputs // block
+        knobs = partial(Knobs, size, down, across, tiles, vectors, block)
+        knobs = partial(knobs, threaded=work > PARALLEL_COST, prefetched=fetch > 1)
+        for shares in divisors(blocks):
+            cost = patches * (shares * spreading + summing)
+            yield cost * _unevenness(patches * shares, threads), knobs(shares)
+        handed_over = patches * down * across * products * input_vectors * _HANDOVER
+        cost = work * _unevenness(patches * blocks, threads)
+        yield cost + (PARALLEL_COST + handed_over) * (threads > 1), knobs(0)
+
+
+def _unevenness(tasks: int, threads: int) -> float:
+    """Counts for half, since the library also runs on fewer threads."""
+    return (1 + imbalance(tasks, threads)) / 2
