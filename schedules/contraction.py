@@ -215,11 +215,11 @@ class Contraction:
             band, p, block, panel, lane = index
             extents = rows, runs, words // dot.words, terms
             r, s, step, k = axes = [te.reduce_axis((0, n)) for n in extents]
-            at, part = (
-                (step * dot.words + k // dot.depth, k % dot.depth) if dot.words > 1 else (step, k)
-            )
+            at, part = dot.place_of(k)
             weights = self.operands.problem.weight_set(self._image(band))
-            word = kernel.read(packed.words)(weights, block, panel, r, s, at, lane)
+            word = kernel.read(packed.words)(
+                weights, block, panel, r, s, step * dot.words + at, lane
+            )
             code = codes(band, p, block, panel, r, s, step * terms + k)
             term = code.astype(dot.sum_type) * dot.part(word, part, dot.w_type)
             first = None if firsts is None else kernel.read(firsts)(block, panel, lane)

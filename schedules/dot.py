@@ -14,7 +14,7 @@ import numpy as np
 from tvm import ir, s_tir, tirx
 from tvm.script import tirx as T
 
-from qcompile.schedules.vectors import joined
+from qcompile.schedules.vectors import joined, lane_count
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class Dot:
         shifts = (tirx.const(k * self.bits, self.word_type) for k in range(self.depth))
         return reduce(or_, (part << shift for part, shift in zip(unsigned, shifts)))
 
+    def place_of(self, term: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """Which of its words holds a term, and which operand of that word it is."""
+        return (term // self.depth, term % self.depth) if self.words > 1 else (0, term)
+
     def part(self, word: ir.Expr, k: ir.Expr, dtype: str) -> ir.Expr:
         """Operand `k` of a word, widened to the type of a sum."""
         operand = word if self.depth == 1 else (word >> (k * self.bits)).astype(dtype)
@@ -80,62 +84,19 @@ def float_dot(lanes: int) -> Dot:
 
 @cache
 def broadcast_intrinsic(dot: Dot) -> str:
-    """The name of the intrinsic in which all lanes share one run of `depth` activations."""
+    """The name of the intrinsic in which all lanes share one run of activations."""
+
+    def word(x: tirx.Buffer, start: int) -> ir.Expr:
+        run = x.vload([start], f"{dot.x_type}x{dot.depth}") if dot.depth > 1 else x.vload([start])
+        return tirx.Broadcast(tirx.reinterpret(dot.word_type, run), dot.lanes)
 
     def words(x: tirx.Buffer) -> ir.Expr:
-        run = x.vload([0], f"{dot.x_type}x{dot.depth}") if dot.depth > 1 else x.vload([0])
-        return tirx.Broadcast(tirx.reinterpret(dot.word_type, run), dot.lanes)
+        return _side_by_side([word(x, n * dot.depth) for n in range(dot.words)])
 
     def operand(x: tirx.Buffer, _: ir.Expr, k: ir.Expr) -> ir.Expr:
         return x.vload([k]).astype(dot.sum_type)
 
-    return _register("broadcast", dot, dot.depth, dot.x_type, operand, words)
-
-
-@cache
-@no_type_check
-def successive_intrinsic(dot: Dot) -> str:
-    """The name of the intrinsic in which all lanes share the activations of several words."""
-    n, depth, count, word = dot.lanes, dot.depth, dot.words, dot.word_type
-
-    def operands(x: tirx.Buffer, w: tirx.Buffer) -> list[ir.Expr]:
-        runs = (x.vload([i * depth], f"{dot.x_type}x{depth}") for i in range(count))
-        codes = [tirx.Broadcast(tirx.reinterpret(word, run), n) for run in runs]
-        weights = [w.vload([i, 0], f"{word}x{n}") for i in range(count)]
-        return [joined(vectors, count * n) for vectors in (codes, weights)]
-
-    def product(x: tirx.Buffer, w: tirx.Buffer, i: ir.Expr, k: ir.Expr) -> ir.Expr:
-        weight = dot.part(w.vload([k // depth, i]), k % depth, dot.w_type)
-        return x.vload([k]).astype("int32") * weight
-
-    @T.prim_func(s_tir=True)
-    def meaning(
-        x: T.Buffer((count * depth,), dot.x_type, offset_factor=1),
-        w: T.Buffer((count, n), word, offset_factor=1),
-        sums: T.Buffer((n,), "int32", offset_factor=1),
-    ) -> None:
-        with T.sblock("root"):
-            T.reads(sums[0:n], x[0 : count * depth], w[0:count, 0:n])
-            T.writes(sums[0:n])
-            for lane, term in T.grid(n, count * depth):
-                with T.sblock("update"):
-                    i, k = T.axis.remap("SR", [lane, term])
-                    sums[i] = sums[i] + product(x, w, i, k)
-
-    @T.prim_func(s_tir=True)
-    def code(
-        x: T.Buffer((count * depth,), dot.x_type, offset_factor=1),
-        w: T.Buffer((count, n), word, offset_factor=1),
-        sums: T.Buffer((n,), "int32", offset_factor=1),
-    ) -> None:
-        with T.sblock("root"):
-            T.reads(sums[0:n], x[0 : count * depth], w[0:count, 0:n])
-            T.writes(sums[0:n])
-            sums[T.ramp(0, 1, n)] = dot.emit(sums[T.ramp(0, 1, n)], *operands(x, w))
-
-    name = f"qcompile.{dot.name}.successive"
-    s_tir.TensorIntrin.register(name, meaning, code, override=True)
-    return name
+    return _register("broadcast", dot, dot.words * dot.depth, dot.x_type, operand, words)
 
 
 @cache
@@ -196,6 +157,10 @@ def matrix_intrinsic(dot: Dot) -> str:
     return name
 
 
+def _side_by_side(vectors: Sequence[ir.Expr]) -> ir.Expr:
+    return joined(vectors, sum(map(lane_count, vectors))) if vectors[1:] else vectors[0]
+
+
 @no_type_check
 def _register(
     kind: str,
@@ -205,38 +170,46 @@ def _register(
     operand: Callable[[tirx.Buffer, ir.Expr, ir.Expr], ir.Expr],
     words: Callable[[tirx.Buffer], ir.Expr],
 ) -> str:
-    n, depth, word, total = dot.lanes, dot.depth, dot.word_type, dot.sum_type
+    n, count, word, total = dot.lanes, dot.words, dot.word_type, dot.sum_type
+    depth = count * dot.depth
+
+    def product(x: tirx.Buffer, w: tirx.Buffer, lane: ir.Expr, k: ir.Expr) -> ir.Expr:
+        at, part = dot.place_of(k)
+        return operand(x, lane, k) * dot.part(w.vload([at, lane]), part, dot.w_type)
+
+    def weights(w: tirx.Buffer) -> ir.Expr:
+        return _side_by_side([w.vload([at, 0], f"{word}x{n}") for at in range(count)])
 
     @T.prim_func(s_tir=True)
     def meaning(
         x: T.Buffer((x_size,), x_type, offset_factor=1),
-        w: T.Buffer((n,), word, offset_factor=1),
+        w: T.Buffer((count, n), word, offset_factor=1),
         sums: T.Buffer((n,), total, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
-            T.reads(sums[0:n], x[0:x_size], w[0:n])
+            T.reads(sums[0:n], x[0:x_size], w[0:count, 0:n])
             T.writes(sums[0:n])
             for lane, term in T.grid(n, depth):
                 with T.sblock("update"):
                     # A schedule drops an axis of one term from the block that it matches.
                     if depth == 1:
                         i = T.axis.spatial(n, lane)
-                        sums[i] = sums[i] + operand(x, i, 0) * dot.part(w[i], 0, dot.w_type)
+                        sums[i] = sums[i] + product(x, w, i, 0)
                     else:
                         i, k = T.axis.remap("SR", [lane, term])
-                        sums[i] = sums[i] + operand(x, i, k) * dot.part(w[i], k, dot.w_type)
+                        sums[i] = sums[i] + product(x, w, i, k)
 
     @T.prim_func(s_tir=True)
     def code(
         x: T.Buffer((x_size,), x_type, offset_factor=1),
-        w: T.Buffer((n,), word, offset_factor=1),
+        w: T.Buffer((count, n), word, offset_factor=1),
         sums: T.Buffer((n,), total, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
-            T.reads(sums[0:n], x[0:x_size], w[0:n])
+            T.reads(sums[0:n], x[0:x_size], w[0:count, 0:n])
             T.writes(sums[0:n])
             # One expression, since a named temporary would be allocated.
-            sums[T.ramp(0, 1, n)] = dot.emit(sums[T.ramp(0, 1, n)], words(x), w[T.ramp(0, 1, n)])
+            sums[T.ramp(0, 1, n)] = dot.emit(sums[T.ramp(0, 1, n)], words(x), weights(w))
 
     name = f"qcompile.{dot.name}.{kind}"
     s_tir.TensorIntrin.register(name, meaning, code, override=True)

@@ -10,7 +10,7 @@ from tvm import ir, s_tir
 
 from qcompile.graph import Shape
 from qcompile.ops.registry import compute
-from qcompile.schedules.dot import Dot, broadcast_intrinsic, matrix_intrinsic, successive_intrinsic
+from qcompile.schedules.dot import Dot, broadcast_intrinsic, matrix_intrinsic
 from qcompile.schedules.loops import decompose, extent_of
 
 
@@ -51,8 +51,7 @@ def schedule(sch: s_tir.Schedule, dot: Dot, step_loops: int, unroll: int = 1) ->
     sch.unroll(vector)
     start = decompose(sch, dots, first_step)
     sch.vectorize(sch.fuse(*sch.get_loops(start)[-len(inner) :]))
-    shared = successive_intrinsic if dot.words > 1 else broadcast_intrinsic
-    sch.tensorize(inner[0], matrix_intrinsic(dot) if dot.pixels > 1 else shared(dot))
+    sch.tensorize(inner[0], matrix_intrinsic(dot) if dot.pixels > 1 else broadcast_intrinsic(dot))
     if (together := math.gcd(unroll, extent_of(sch, outer[-1]))) > 1:
         sch.unroll(sch.split(outer[-1], [None, together])[1])
 

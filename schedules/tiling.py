@@ -174,7 +174,8 @@ class _CostModel:
         if rows == geometry.rows:
             cost = (work + copying) * crowding
             tasks, panels = tiles * geometry.outputs // block, block / vectors / self.dot.lanes
-            cost *= imbalance(tasks if tasks > 1 else math.ceil(panels), threads)
+            by_panels = tasks == 1 and work > PARALLEL_COST
+            cost *= imbalance(math.ceil(panels) if by_panels else tasks, threads)
             cost += self.staged * (PARALLEL_COST / 4 + copying)
             # The threads share out the larger operand, and each of them fetches the other whole.
             by_blocks = self.weight_bytes > geometry.height * self.row_bytes

@@ -33,8 +33,8 @@ def find_orders(weights: np.ndarray, short_terms: int, most_apart: int) -> Order
     if len(weights) > 1 and find_orders(weights[:1], short_terms, most_apart) is None:
         return None  # which is soon known, and spares the long search of hopeless weights
     panels, channels, terms = weights.shape
-    groups = weights.reshape(panels, channels, -1, GROUP).transpose(3, 1, 0, 2)
-    groups = groups.reshape(GROUP, channels, -1)
+    by_term = weights.reshape(panels, channels, -1, GROUP).transpose(3, 1, 0, 2)
+    groups = by_term.reshape(GROUP, channels, -1)
     sizes = np.concatenate([groups, -groups], axis=1).clip(0)
     chosen, unsafe = _best_candidates(sizes, short_terms)
 
