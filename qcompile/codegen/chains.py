@@ -22,10 +22,9 @@ from qcompile.targets import Target
 
 _LONGEST = 8
 _TASKS_PER_THREAD = 8, 32, 128
-# Cycles that a byte costs to write to, and read from, beyond a core's own caches.
-_TRAFFIC = 1 / 8
-# Cycles that a byte of a result costs besides its products.
-_FINISHING = 1 / 4
+# Costs for each byte, in multiply-adds.
+_TRAFFIC = 8  # to write it to, and read it from, beyond a core's own caches
+_FINISHING = 16  # to make it from a sum
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,6 @@ class Chainer:
         threads: int,
     ) -> None:
         self._footprints = cache(lambda n: _footprints_of_one_stage(functions[n], kernels[n]))
-        self._target = target
         self._threads = threads
         # Windows and weights leave the rest of the cache to the tensors that stream through.
         self._room = target.l2_bytes // 2
@@ -87,9 +85,8 @@ class Chainer:
         wide = False
         for start in range(end - 1, max(-1, end - _LONGEST), -1):
             results = calls[start].outputs
-            if not all(
-                b.size and b.space == Space.ARENA and start < last_use[b] <= end for b in results
-            ):
+            private = all(block.size and block.space == Space.ARENA for block in results)
+            if not private or not all(start < last_use[block] <= end for block in results):
                 return
             wide |= any(block.size > self._room // 2 for block in results)
             if wide:
@@ -112,7 +109,7 @@ class Chainer:
         return None
 
     def _saving(self, calls: Sequence[Call], chain: Chain) -> float:
-        """In cycles, over all threads."""
+        """Over all threads, which wait for the busiest."""
         kept = sum(
             tensor.size - window.block.size
             for tensor, window in chain.windows.items()
@@ -120,13 +117,14 @@ class Chainer:
         )
         shares = np.array_split(chain.ranges, min(self._threads, chain.tasks))
         runs = np.array([share[-1, :, 1] - share[0, :, 0] for share in shares])
-        cycles = np.array([self._cycles(call) for call in calls])
-        busiest = (runs / chain.ranges[-1, :, 1] @ cycles).max()
-        return kept * _TRAFFIC - (busiest * self._threads - cycles.sum())
+        extents = chain.ranges[-1, :, 1]
+        costs = np.array([_cost(call) for call in calls]) / extents
+        together, apart = (runs @ costs).max(), np.ceil(extents / self._threads) @ costs
+        return kept * _TRAFFIC - (together - apart) * self._threads
 
-    def _cycles(self, call: Call) -> float:
-        products = call.layer.multiply_adds / self._target.vector_bytes
-        return products + _FINISHING * sum(block.size for block in call.outputs)
+
+def _cost(call: Call) -> float:
+    return call.layer.multiply_adds + _FINISHING * sum(block.size for block in call.outputs)
 
 
 def _footprints_of_one_stage(function: tirx.PrimFunc, kernel: Kernel) -> list[Span]:

@@ -32,6 +32,8 @@ def footprints(function: tirx.PrimFunc) -> list[Span] | None:
     iterations = int(loop.min) + np.arange(int(loop.extent))
     spans: dict[ir.Var, list[Span]] = {param: [] for param in function.params}
     for region, known in _regions(loop.body, {loop.loop_var: Span(iterations, iterations)}):
+        if region is None:
+            return None
         if region.source in spans:
             spans[region.source].append(_bytes(region.source, region.region, known))
     hulls = []
@@ -43,13 +45,18 @@ def footprints(function: tirx.PrimFunc) -> list[Span] | None:
     return hulls
 
 
-def _regions(statement: tirx.Stmt, known: _Known) -> Iterator[tuple[tirx.BufferRegion, _Known]]:
+def _regions(
+    statement: tirx.Stmt, known: _Known
+) -> Iterator[tuple[ir.TensorRegion | None, _Known]]:
+    """None stands for a statement outside any block, which may touch anything."""
     if isinstance(statement, tirx.For):
         yield from _regions(statement.body, {**known, statement.loop_var: _range(statement, known)})
     elif isinstance(statement, tirx.SeqStmt):
         for part in tirx.stmt_list(statement):
             yield from _regions(part, known)
-    else:  # a schedule's loops hold nothing but loops and blocks
+    elif not isinstance(statement, s_tir.SBlockRealize):
+        yield None, known
+    else:
         block, values = statement.block, statement.iter_values
         inside = {axis.var: _span(value, known) for axis, value in zip(block.iter_vars, values)}
         yield from ((region, {**known, **inside}) for region in (*block.reads, *block.writes))

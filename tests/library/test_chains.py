@@ -53,7 +53,7 @@ def test_chained_layers_equal_the_reference(name, seed, tmp_path, monkeypatch):
     rng, found = np.random.default_rng([seed, *name.encode()]), []
     find = chains.Chainer.chains
     monkeypatch.setattr(chains.Chainer, "chains", lambda *a: found.append(find(*a)) or found[-1])
-    monkeypatch.setattr(chains, "_TRAFFIC", 1000)
+    monkeypatch.setattr(chains, "_TRAFFIC", 10**5)
     if seed % 2:
         choose_at_random(rng, monkeypatch)
     problems = [block(rng, (1, 75, 24)), block(rng, (2, 62, 23), 2)]
