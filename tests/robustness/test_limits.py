@@ -4,12 +4,15 @@ import os
 
 import numpy as np
 import onnx
+import pytest
 
-from qcompile import limits
+from qcompile import CompileError, limits
+from tests import tflite_models
 from tests.frontends.checks import Fed, one_node, weights
 from tests.library.programs import ROOT, python
 from tests.models import test_lstm
 from tests.robustness.one_op import graphdef, node, of_input, tflite
+from tests.tflite.checks import imported
 
 BIG, IMAGE = 2**20, Fed(1, 1, 2, 2)
 
@@ -114,6 +117,14 @@ def test_each_is_refused_within_seconds(tmp_path):
     lines = dict(zip(CASES, result.stdout.splitlines()))
     assert {name: line for name, line in lines.items() if CASES[name][1] not in line} == {}
     assert list(lines) == list(CASES), result.stderr
+
+
+def test_resizing_with_literts_rounding():
+    b = tflite_models.ModelBuilder()
+    x = b.input("x", [1, 2, 2, 1], "int8", 0.1)
+    y = b.op("RESIZE_BILINEAR", [x, [1, limits.COMPUTED_ELEMENTS + 1]], b.tensor("int8", 0.1))
+    with pytest.raises(CompileError, match=CONSTANT):
+        imported(b.model(y), rounding="tflite")
 
 
 def test_the_docs_state_each_limit():

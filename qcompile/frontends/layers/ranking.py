@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qcompile import ops
+from qcompile import limits, ops
 from qcompile.frontends.tensor import Tensor
 
 
@@ -15,6 +15,7 @@ def top_k(x: Tensor, count: int, axis: int = -1, largest: bool = True) -> tuple[
     moved = x.transpose(*order)
     height, width = math.prod(moved.shape[:-1]), moved.shape[-1]
     positions = moved.reshape(height, width).call(ops.top_positions, count, largest)
+    limits.check_computed([height])
     starts = np.arange(height)[:, None] * width
     values = moved.reshape(-1).take(positions + starts, 0)
 

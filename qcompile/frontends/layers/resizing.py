@@ -35,11 +35,15 @@ def cubic(a: float) -> Filter:
     )
 
 
-def output_positions(inputs: int, outputs: int) -> np.ndarray:
-    """0, 1, 2 and so on, for an axis that is resized; coordinates are a function of them."""
+def check_resize(inputs: int, outputs: int) -> None:
     if min(inputs, outputs) < 1:
         raise CompileError(f"an axis of {inputs} cannot be resized to {outputs}")
     limits.check_computed([outputs])
+
+
+def output_positions(inputs: int, outputs: int) -> np.ndarray:
+    """0, 1, 2 and so on, for an axis that is resized; coordinates are a function of them."""
+    check_resize(inputs, outputs)
     return np.arange(outputs, dtype=np.float32)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qcompile import ops
+from qcompile import limits, ops
 from qcompile.errors import CompileError
 from qcompile.frontends.layers import quantization
 from qcompile.frontends.onnx.node import Node, converts
@@ -68,6 +68,7 @@ def _broadcasting(node: Node, parameter: Tensor) -> Tensor:
             f"{list(x.shape)} needs {list(expected)}"
         )
     if block:
+        limits.check_computed([extent])
         return parameter.take(np.arange(extent) // block, axis)
     return parameter.along(axis, x.rank)
 

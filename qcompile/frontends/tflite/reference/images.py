@@ -3,6 +3,7 @@
 import numpy as np
 
 from qcompile import ops
+from qcompile.frontends.layers import resizing
 from qcompile.frontends.layers.pooling import cell_counts
 from qcompile.frontends.tensor import Tensor
 from qcompile.frontends.tflite.converters.images import (
@@ -46,6 +47,7 @@ def _neighbours(coordinates: np.ndarray, old: int) -> tuple[np.ndarray, np.ndarr
 
 
 def _fixed_coordinates(node: Node, old: int, new: int) -> np.ndarray:
+    resizing.check_resize(old, new)
     corners = bool(node.option("align_corners") and new > 1)
     step = ((old - corners << _WEIGHT_BITS) + (new - corners) // 2) // (new - corners)
     start = step // 2 - 2 ** (_WEIGHT_BITS - 1) if node.option("half_pixel_centers") else 0
