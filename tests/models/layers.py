@@ -1,55 +1,122 @@
-"""Holds the layers that `verify` compares with ONNX Runtime to more than it asks of them."""
+"""Compares a compiled model with ONNX Runtime layer by layer.
+
+One-step differences grow through a deep network, so each layer is fed ONNX Runtime's own input. A
+layer is whatever lies between tensors of 8-bit codes. This asks more than `verify` does, and cuts
+the ONNX file rather than the compiler's own graph.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import qcompile
 from tests.onnx_models import run_onnxruntime
 
 INTEGER_PRODUCTS = {"QLinearConv", "QLinearMatMul", "QGemm"}
+FED = "/fed"
 
 
-def assert_layers_match(path, library, feeds, folder):
-    """Chained, they give the library's outputs. Alone, each is within a step of ONNX Runtime's.
+@dataclass
+class Oracle:
+    values: dict[str, np.ndarray]  # of the outputs, and of all codes that depend on an input
+    codes: list[str]
+    exact: set[str]  # the codes that it computes by an integer convolution or matmul
+    expected: dict[str, np.ndarray]  # `values`, mended where its int32 sums can wrap around
 
-    Those that it runs as integer products must be equal, and are returned.
-    """
-    np.savez(folder / "feeds.npz", **feeds)
-    result = qcompile.verify(path, library, folder / "feeds.npz", per_layer=True, threads=1)
-    assert result.passed, str(result)
 
-    model, tensors = onnx.load(path), [layer.tensor for layer in result.layers]
-    run_onnxruntime(model, feeds, tensors, save_as=folder / "oracle.onnx")
+def consult_onnxruntime(path, feeds, folder):
+    model = onnx.load(path)
+    varying = dict.fromkeys(feeds)
+    for node in model.graph.node:
+        if not varying.keys().isdisjoint(node.input):
+            varying |= dict.fromkeys(node.output)
+    unfused = run_onnxruntime(model, feeds, [n for n in varying if n not in feeds], fuse=False)
+    codes = [name for name, array in unfused.items() if array.dtype in (np.int8, np.uint8)]
+    wanted = dict.fromkeys([*codes, *(output.name for output in model.graph.output)])
+
+    values = run_onnxruntime(model, feeds, wanted, save_as=folder / "oracle.onnx")
     nodes = [*model.graph.node, *onnx.load(folder / "oracle.onnx").graph.node]
-    exact = {node.output[0] for node in nodes if node.op_type in INTEGER_PRODUCTS}.intersection(
-        tensors
-    )
-    wrapping = _layers_near_the_int32_limit(model)
-    for layer in result.layers:
-        if layer.steps is None:
-            assert layer.relative <= 1e-5, layer
-        elif layer.tensor not in wrapping:
-            assert layer.runtime == result.runtime, layer
-            assert layer.steps <= (layer.tensor not in exact), layer
-    return exact
+    exact = {node.output[0] for node in nodes if node.op_type in INTEGER_PRODUCTS}
+
+    expected = dict(values)
+    if wrapping := _channels_near_the_int32_limit(model):
+        separate = _separated(path, {name: values[name] for name in codes})
+        fed = feeds | {name + FED: values[name] for name in codes}
+        for name, in_float in run_onnxruntime(separate, fed, wrapping, fuse=False).items():
+            expected[name] = values[name].copy()
+            expected[name][:, wrapping[name]] = in_float[:, wrapping[name]]
+    return Oracle(values, codes, exact.intersection(codes), expected)
 
 
-def _layers_near_the_int32_limit(model):
-    """The quantizer gives near-dead channels such biases, and ONNX Runtime's sums wrap around."""
+def _channels_near_the_int32_limit(model):
+    """By a QDQ convolution's codes. The quantizer gives near-dead channels such biases."""
     producers = {node.output[0]: node for node in model.graph.node}
     literals = {tensor.name: tensor for tensor in model.graph.initializer}
-    found = set()
+    found = {}
     for node in model.graph.node:
         layer = producers.get(node.input[0]) if node.op_type == "QuantizeLinear" else None
         if not layer or layer.op_type != "Conv" or len(layer.input) < 3:
             continue
         bias = producers.get(layer.input[2])
         if bias and bias.op_type == "DequantizeLinear" and bias.input[0] in literals:
-            codes = numpy_helper.to_array(literals[bias.input[0]]).astype(np.int64)
-            if np.abs(codes).max() > 2**30:
-                found.add(node.output[0])
+            large = np.abs(numpy_helper.to_array(literals[bias.input[0]]).astype(np.int64)) > 2**30
+            if large.any():
+                found[node.output[0]] = large
     return found
+
+
+def _separated(path, codes):
+    """The model with independent layers: each of `codes` is read from a new input like it."""
+    model = onnx.load(path)
+    for node in model.graph.node:
+        node.input[:] = [name + FED if name in codes else name for name in node.input]
+    for name, array in codes.items():
+        element = helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name + FED, element, array.shape))
+    return model
+
+
+def compile_layers(path, oracle, folder, **options):
+    """One library that holds every layer."""
+    codes = {name: oracle.values[name] for name in oracle.codes}
+    onnx.save(_separated(path, codes), folder / "layers.onnx")
+    qcompile.compile(
+        folder / "layers.onnx", folder / "layers.so", outputs=list(oracle.values), **options
+    )
+    return qcompile.load(folder / "layers.so", threads=1)
+
+
+def run_layers(layers, feeds, values):
+    known = feeds | {name + FED: array for name, array in values.items()}
+    return layers.run({port.name: known[port.name] for port in layers.inputs})
+
+
+def run_in_sequence(layers, feeds, oracle):
+    """Feeds the layers their own results. Each round settles at least one more of them."""
+    values = oracle.values
+    for _ in range(len(oracle.values) + 1):
+        previous, values = values, run_layers(layers, feeds, values)
+        if all(np.array_equal(values[name], previous[name]) for name in oracle.codes):
+            break
+    return values
+
+
+def wrong_layers(layers, feeds, oracle):
+    """What is wrong, by tensor: any difference where the oracle is exact, or one over a step."""
+    faults = {}
+    for name, found in run_layers(layers, feeds, oracle.values).items():
+        expected = oracle.expected[name]
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype), name
+        distance = np.abs(found.astype(np.float64) - expected)
+        if name in oracle.codes:
+            allowed = int(name not in oracle.exact)
+        else:
+            allowed = 1e-5 * np.abs(expected).max()
+        if not (distance <= allowed).all():
+            faults[name] = f"{np.mean(distance > allowed):.2%} differ, by up to {distance.max():g}"
+    return faults
 
 
 def assert_all_in_integers(report):

@@ -90,8 +90,11 @@ def test_every_product_is_in_integers(model):
 
 @each(EXACT_LAYERS)
 def test_each_layer_matches_and_fusing_them_changes_nothing(name, model, tmp_path):
-    exact = layers.assert_layers_match(model.path, model.report.library, model.feeds, tmp_path)
-    assert len(exact) == EXACT_LAYERS[name]
+    oracle = layers.consult_onnxruntime(model.path, model.feeds, tmp_path)
+    assert len(oracle.exact) == EXACT_LAYERS[name]
+    separate = layers.compile_layers(model.path, oracle, tmp_path)
+    assert layers.wrong_layers(separate, model.feeds, oracle) == {}
+    layers.assert_same_bytes(model.run(), layers.run_in_sequence(separate, model.feeds, oracle))
 
 
 @each(IMAGENET)

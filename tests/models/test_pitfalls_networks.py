@@ -40,6 +40,10 @@ def test_a_quantized_network(tmp_path, name, form, activations):
     else:
         layers.assert_all_in_integers(report)
 
-    exact = layers.assert_layers_match(path, report.library, feeds, tmp_path)
+    oracle = layers.consult_onnxruntime(path, feeds, tmp_path)
     products = {"Conv", "Gemm", "MatMul", *layers.INTEGER_PRODUCTS}
-    assert len(exact) == sum(node.op_type in products for node in nodes)
+    assert len(oracle.exact) == sum(node.op_type in products for node in nodes)
+    separate = layers.compile_layers(path, oracle, tmp_path)
+    assert layers.wrong_layers(separate, feeds, oracle) == {}
+    whole = qcompile.load(report.library).run(feeds)
+    layers.assert_same_bytes(whole, layers.run_in_sequence(separate, feeds, oracle))

@@ -29,5 +29,9 @@ def test_an_export(tmp_path, name):
     report = qcompile.compile(path, tmp_path / "model.so")
     layers.assert_all_in_integers(report)
 
-    assert len(np.unique(qcompile.load(report.library).run(feeds)["y"])) > 5
-    layers.assert_layers_match(path, report.library, feeds, tmp_path)
+    oracle = layers.consult_onnxruntime(path, feeds, tmp_path)
+    assert len(np.unique(oracle.values["y"])) > 5
+    separate = layers.compile_layers(path, oracle, tmp_path)
+    assert layers.wrong_layers(separate, feeds, oracle) == {}
+    whole = qcompile.load(report.library).run(feeds)
+    layers.assert_same_bytes(whole, layers.run_in_sequence(separate, feeds, oracle))

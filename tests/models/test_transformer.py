@@ -52,5 +52,9 @@ def test_a_token_past_the_table_is_an_error(report):
         qcompile.load(report.library).run(feeds)
 
 
-def test_each_layer_matches_onnxruntime(source, report, tmp_path):
-    layers.assert_layers_match(source, report.library, tokens(LENGTHS[0]), tmp_path)
+def test_each_layer_matches_onnxruntime(source, tmp_path):
+    feeds = tokens(LENGTHS[0])
+    oracle = layers.consult_onnxruntime(source, feeds, tmp_path)
+    shapes = {name: array.shape for name, array in feeds.items()}
+    separate = layers.compile_layers(source, oracle, tmp_path, shapes=shapes)
+    assert layers.wrong_layers(separate, feeds, oracle) == {}
