@@ -25,8 +25,9 @@ DEEP_SAMPLES = 4
 
 # As shares of a tensor's largest magnitude. Floats may be a quarter of an 8-bit step off.
 _FLOAT_ROUNDING = 1e-3
-# Behind a fake-quant with a run-time range: a step, and TensorFlow's coarse eight-bit bias add.
-_COARSE_ROUNDING = 5e-2
+_COARSE_ROUNDING = 2e-2  # behind a fake-quant with a run-time range
+# TensorFlow's kernel rounds to floats in a range 2^17 times too wide, and so misses the true sum.
+_OWN_ERROR = {"QuantizedBiasAdd": 2e-2}
 _OTHER_ORDER_OF_SUMS = 1e-5
 
 # Equal outputs prove little if they take fewer values than this, as a saturated softmax does.
@@ -216,7 +217,8 @@ class VariantCheck:
     def _is_within_rounding(self, cut: Cut, difference: Difference) -> bool:
         dtype = cut.port.dtype
         if difference.steps is None:
-            return difference.relative <= (_COARSE_ROUNDING if cut.coarse else _FLOAT_ROUNDING)
+            coarse = _COARSE_ROUNDING + sum(_OWN_ERROR.get(node.op, 0) for node in cut.nodes)
+            return difference.relative <= (coarse if cut.coarse else _FLOAT_ROUNDING)
         promised = self.subject.options.rounding == "tflite" and cut.op not in _INEXACT.get(
             dtype.name, ()
         )
