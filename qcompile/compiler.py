@@ -12,7 +12,7 @@ import tvm
 from qcompile.codegen import check_profile, write_library
 from qcompile.dump import Dump
 from qcompile.errors import CompileError, located
-from qcompile.files import fingerprint
+from qcompile.files import expect_unread, fingerprint
 from qcompile.frontends import ModelOptions, read_model
 from qcompile.frontends.options import Shapes
 from qcompile.graph import Shape, signature_of
@@ -71,8 +71,7 @@ def compile(
     check_profile(profile)
     if threads is not None and threads < 1:
         raise CompileError(f"threads must be at least 1, not {threads}")
-    if library.resolve() == Path(model).resolve():
-        raise CompileError(f"{library} is the model itself; give the library another name")
+    expect_unread(library, [model, records])
     if strict and dequantize:
         raise CompileError("--strict asks for integers, which --dequantize removes")
     options = model_options(shapes, inputs, outputs, rounding, fake_quant, dequantize)

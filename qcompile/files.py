@@ -5,12 +5,14 @@ import hashlib
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from qcompile.errors import CompileError
+
+_Name = str | os.PathLike[str]
 
 
 @contextmanager
@@ -31,6 +33,14 @@ def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
             os.fsync(file.fileno())
         for draft, path in zip(drafts, paths):
             draft.replace(path)
+
+
+def expect_unread(
+    output: _Name, read: Iterable[_Name | None], error: type[Exception] = CompileError
+) -> None:
+    """Refuses an output that would replace a file that the command reads."""
+    if os.path.realpath(output) in map(os.path.realpath, filter(None, read)):
+        raise error(f"{output} is one of the files to read; give the result another name")
 
 
 def fingerprint(path: Path) -> dict[str, object]:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from qcompile.compiler import as_names, model_options
-from qcompile.errors import CompileError, located
-from qcompile.files import replacing
+from qcompile.errors import CompileError, InputError, located
+from qcompile.files import expect_unread, replacing
 from qcompile.frontends import parse_model
 from qcompile.frontends.onnx.source import SourceGraph
 from qcompile.frontends.options import Shapes, check_names, static_shapes
@@ -77,8 +77,7 @@ def quantize(
     level = find_target(target).levels[0]
     dtype = "int8" if isinstance(level, Gpu) or level.architecture != "x86_64" else "uint8"
     path = Path(output)
-    if path.resolve() == Path(model).resolve():
-        raise CompileError(f"{path} is the model itself; give the result another name")
+    expect_unread(path, [model])
     try:
         with (
             located(Path(model)),
@@ -87,6 +86,7 @@ def quantize(
         ):
             source = _float_source(Path(model))
             samples = Samples(data, _input_ports(source, shapes), preprocessing)
+            expect_unread(path, samples.paths, InputError)
             graph = preparation.prepared(source, Path(folder))
             placement = Placement(graph, _kept_nodes(as_names(keep_float), source, graph))
             if not placement.products:

@@ -11,7 +11,7 @@ import numpy as np
 
 from qcompile.devices import open_device
 from qcompile.errors import InputError, one_line
-from qcompile.files import replacing
+from qcompile.files import expect_unread, replacing
 from qcompile.progress import progress
 from qcompile.runtime import Port
 from qcompile.tools.arrays import write_npz
@@ -88,7 +88,9 @@ def run(
             classifier = _Classifier(*model.variants[0], labels)
         samples = Samples(data, [inputs for inputs, _ in model.variants], preprocessing)
         if output is not None:
-            _check_output(Path(output), ports, [Path(library), *samples.paths])
+            expect_unread(output, [library, labels, *samples.paths], InputError)
+            if _is_npy(Path(output)) and len(ports) != 1:
+                raise InputError(f"{output}: the model has {len(ports)} outputs; write a .npz file")
         names: list[str] = []
         calls = []
         for sample in progress("running", samples):
@@ -165,13 +167,6 @@ def _joined(name: str, parts: Sequence[np.ndarray]) -> np.ndarray:
             "run each shape on its own"
         )
     return np.concatenate(parts) if parts[1:] else parts[0]
-
-
-def _check_output(path: Path, ports: Sequence[Port], read: Sequence[Path]) -> None:
-    if _is_npy(path) and len(ports) != 1:
-        raise InputError(f"{path}: the model has {len(ports)} outputs; write a .npz file")
-    if os.path.realpath(path) in map(os.path.realpath, read):
-        raise InputError(f"{path} is one of the files to read; give the outputs another name")
 
 
 def _is_npy(path: Path) -> bool:

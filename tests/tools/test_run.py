@@ -69,9 +69,11 @@ def test_outputs_are_joined_along_the_batch(folder, tmp_path, succeeds):
     assert printed == "'scores': float32 [2, 3, 1, 1], from 0 to 0.8\n"
 
 
-def test_the_output_does_not_replace_an_input(folder, fails):
-    for path in folder / "m.so", folder / "a.png":
-        assert "another name" in fails("run", folder / "m.so", folder, "-o", path)
+def test_the_output_does_not_replace_an_input(folder, tmp_path, fails):
+    (labels := tmp_path / "labels").write_text(json.dumps(COLOURS))
+    for path in folder / "m.so", folder / "a.png", labels:
+        error = fails("run", folder / "m.so", folder, "--labels", labels, "-o", path)
+        assert "another name" in error
 
 
 def test_a_npy_file_picks_its_variant(library, tmp_path):

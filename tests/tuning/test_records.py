@@ -84,6 +84,11 @@ def test_appending_ends_a_torn_line(file):
     assert read_records(path) == [record]
 
 
+def test_a_library_does_not_replace_the_records(model, file, fails):
+    path = file(line())
+    assert "another name" in fails("compile", model, "--records", path, "-o", path)
+
+
 def test_another_kind_of_file_is_refused(model, tmp_path, fails):
     command = "compile", model, "-o", tmp_path / "m.so", "--records"
     assert "not a file of tuning records" in fails(*command, model)

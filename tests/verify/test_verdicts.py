@@ -130,6 +130,8 @@ def test_what_cannot_be_checked_is_an_error(network, tmp_path, fails, monkeypatc
     assert "was not compiled from" in fails("verify", "examples/shapes_qdq.onnx", library)
     assert "not its original" in fails("verify", model, library, "--original", model)
     assert "another name" in fails("verify", model, library, "--page", model)
+    np.save(sample := tmp_path / "x.npy", np.zeros((16, 12, 12), np.float32))
+    assert "another name" in fails("verify", model, library, sample, "--page", sample)
     assert "from 0 to 1" in fails("verify", model, library, "--min-top1", "98", status=2)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "qcompile[onnxruntime]" in fails("verify", model, library)

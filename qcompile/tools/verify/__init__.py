@@ -12,7 +12,7 @@ from pathlib import Path
 from qcompile.devices import open_device
 from qcompile.devices.child import Child
 from qcompile.errors import VerifyError
-from qcompile.files import replacing
+from qcompile.files import expect_unread, replacing
 from qcompile.frontends import ModelOptions, read_model
 from qcompile.layers import Layer, read_layers
 from qcompile.progress import progress
@@ -53,8 +53,6 @@ def verify(
     """
     provenance = Provenance(Path(library))
     source, floats = _models(Path(model), Path(original) if original else None, provenance)
-    if page and Path(page).resolve() in (p.resolve() for p in (Path(library), source, floats) if p):
-        raise VerifyError(f"{page} is the library or a model; give the page another name")
     subjects = _subjects(source, provenance.options)
     originals = _subjects(floats, _float_options(provenance.options)) if floats else ()
     findings = _Findings(every_layer=per_layer or bool(page))
@@ -64,6 +62,9 @@ def verify(
         loaded = where.load(library, threads)
         variants, setting = loaded.variants, Setting(where, threads, loaded.level, Path(folder))
         given = Samples(inputs, [ports for ports, _ in variants], preprocessing) if inputs else None
+        if page:
+            read = [library, source, floats, *(given.paths if given else ())]
+            expect_unread(page, read, VerifyError)
         layers = read_layers(library)[setting.level]
         for index, (subject, ports) in enumerate(zip(subjects, variants)):
             twin = Original(originals[index], subject) if originals else None
