@@ -6,6 +6,7 @@ Lines are only ever appended, and are read as untrusted text.
 import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -19,6 +20,8 @@ from qcompile.schedules.knobs import Choice, Choices
 FORMAT_VERSION = 1
 
 _START = b'{"format_version"'
+# A file whose end is torn shares a line with the one that is concatenated to it.
+_BEFORE_START = re.compile(b"(?=%b)" % re.escape(_START))
 _log = logging.getLogger("qcompile")
 
 
@@ -64,13 +67,14 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
         raise CompileError(f"{path}: {error.strerror}") from None
     records, damaged, newer = [], [], []
     for number, line in enumerate(lines, 1):
-        try:
-            if line.strip() and (stored := json.loads(line))["format_version"] > FORMAT_VERSION:
-                newer.append(number)
-            elif line.strip():
-                records.append(_parse(stored))
-        except (KeyError, RecursionError, TypeError, ValueError):
-            damaged.append(number)
+        for text in filter(bytes.strip, _BEFORE_START.split(line)):
+            try:
+                if (stored := json.loads(text))["format_version"] > FORMAT_VERSION:
+                    newer.append(number)
+                else:
+                    records.append(_parse(stored))
+            except (KeyError, RecursionError, TypeError, ValueError):
+                damaged.append(number)
     if damaged and not (records or newer or _START.startswith(lines[0][: len(_START)])):
         raise CompileError(f"{path}: not a file of tuning records")
     for numbers, cause in (damaged, "torn or damaged"), (newer, "written by a newer qcompile"):

@@ -76,6 +76,12 @@ def test_a_bad_line_is_skipped_with_a_warning(file, damaged, caplog):
     assert "records.jsonl: skipped line 2," in warning
 
 
+@pytest.mark.parametrize(("cut", "whole"), [(1, 2), (30, 1)])
+def test_a_file_that_follows_a_torn_one_loses_nothing(file, cut, whole):
+    records = read_records(file(line()[:-cut], line(threads=1)))
+    assert (len(records), records[-1].threads) == (whole, 1)
+
+
 def test_appending_ends_a_torn_line(file):
     path = file(line()[:9])
     assert read_records(path) == []
