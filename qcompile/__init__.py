@@ -7,11 +7,12 @@ shell has a function here, which imports what else it needs when it is first use
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qcompile.errors import CompileError, InputError, VerifyError
+from qcompile.errors import CompileError, DeviceError, InputError, VerifyError
 from qcompile.runtime import LoadError, Model, load
 
 __all__ = [
     "CompileError",
+    "DeviceError",
     "InputError",
     "LoadError",
     "Model",

@@ -8,6 +8,10 @@ class CompileError(Exception):
     """A model or an option that cannot be compiled. The message names the cause."""
 
 
+class DeviceError(Exception):
+    """A device that cannot be reached, or that stopped answering. It may be asked to load again."""
+
+
 class VerifyError(Exception):
     """A library could not be checked, which says nothing of whether it is right."""
 

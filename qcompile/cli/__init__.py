@@ -12,8 +12,7 @@ from typing import NoReturn
 
 from qcompile.cli import bench, compile, inspect, quantize, run, targets, tune, verify
 from qcompile.cli.common import CommandError
-from qcompile.devices import DeviceError
-from qcompile.errors import CompileError, InputError, VerifyError, one_line
+from qcompile.errors import CompileError, DeviceError, InputError, VerifyError, one_line
 from qcompile.runtime import LoadError
 
 COMMANDS = {

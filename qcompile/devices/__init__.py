@@ -4,12 +4,13 @@ with open_device("qemu:cortex-a53") as device:
     outputs = device.load("model.so", threads=2).run({"input": x})
 """
 
-from qcompile.devices.device import Device, DeviceError, LoadedModel, Peak
+from qcompile.devices.device import Device, LoadedModel, Peak
 from qcompile.devices.local import Local
 from qcompile.devices.qemu import Qemu
 from qcompile.devices.rpc import Rpc
 from qcompile.devices.samples import random_inputs
 from qcompile.devices.ssh import Ssh
+from qcompile.errors import DeviceError
 
 __all__ = ["Device", "DeviceError", "LoadedModel", "Peak", "open_device", "random_inputs"]
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 
-from qcompile.devices.device import DeviceError
+from qcompile.errors import DeviceError
 
 _EXIT_SECONDS = 2
 

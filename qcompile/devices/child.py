@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from qcompile.devices.channel import Channel, Pipes
-from qcompile.devices.device import DeviceError
 from qcompile.devices.runner import RunnerDevice, runner_program
+from qcompile.errors import DeviceError
 from qcompile.runtime import host_architecture
 
 

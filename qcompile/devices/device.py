@@ -12,10 +12,6 @@ import numpy as np
 from qcompile.runtime import Port
 
 
-class DeviceError(Exception):
-    """A device that cannot be reached, or that stopped answering. It may be asked to load again."""
-
-
 class Peak(IntEnum):
     """`enum qc_peak` of the C runtime."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qcompile.devices.channel import EndedError
 from qcompile.devices.child import Child
-from qcompile.devices.device import DeviceError
+from qcompile.errors import DeviceError
 
 
 class _System(NamedTuple):

@@ -15,8 +15,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from qcompile.devices.channel import Channel, EndedError
-from qcompile.devices.device import DeviceError
 from qcompile.devices.runner import RunnerDevice, runner_program
+from qcompile.errors import DeviceError
 
 _ADDRESS = re.compile(
     r"rpc://(?:(?P<host>\w[\w.-]*)|\[(?P<ipv6>[0-9A-Fa-f:.]+)\])"

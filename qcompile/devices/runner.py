@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from qcompile.devices.channel import Channel, EndedError
-from qcompile.devices.device import Device, DeviceError, LoadedModel, Peak
+from qcompile.devices.device import Device, LoadedModel, Peak
+from qcompile.errors import DeviceError
 from qcompile.runtime import LoadError, Port, Signature, call_error, describe, thread_count
 
 _GREETING = b"qcompile runner\n"

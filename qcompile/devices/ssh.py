@@ -5,8 +5,8 @@ import shlex
 import shutil
 
 from qcompile.devices.channel import Channel, EndedError, Pipes
-from qcompile.devices.device import DeviceError
 from qcompile.devices.runner import RunnerDevice, runner_program
+from qcompile.errors import DeviceError
 
 # No character that a shell reads, since ssh may put these into a ProxyCommand; no leading dash.
 _ADDRESS = re.compile(

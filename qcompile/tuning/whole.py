@@ -9,8 +9,8 @@ import numpy as np
 import tvm
 
 from qcompile.codegen.cache import kept_in
-from qcompile.devices import DeviceError
 from qcompile.devices.runner import RunnerDevice
+from qcompile.errors import DeviceError
 from qcompile.passes.lower import lower_groups
 from qcompile.records import choices_for
 from qcompile.tuning.clock import GRACE_SECONDS, Clock
