@@ -23,11 +23,15 @@ class Child(RunnerDevice):
 
     def start(self, triple: str) -> Channel:
         command = self.launcher(triple)
-        self._folder = tempfile.TemporaryDirectory(prefix="qcompile-")
-        runner = Path(self._folder.name, "runner")
-        runner.write_bytes(runner_program(triple))
-        runner.chmod(0o700)
-        return Pipes([*command, str(runner)], self.timeout)
+        try:
+            self._folder = tempfile.TemporaryDirectory(prefix="qcompile-")
+            runner = Path(self._folder.name, "runner")
+            runner.write_bytes(runner_program(triple))
+            runner.chmod(0o700)
+            return Pipes([*command, str(runner)], self.timeout)
+        except OSError as error:
+            where = tempfile.tempdir or "TMPDIR"
+            raise DeviceError(f"cannot start a program in {where}: {error.strerror}") from None
 
     def close(self) -> None:
         super().close()

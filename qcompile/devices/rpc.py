@@ -3,7 +3,6 @@
 import os
 import re
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any
 from qcompile.devices.channel import Channel, EndedError
 from qcompile.devices.runner import RunnerDevice, runner_program
 from qcompile.errors import DeviceError
+from qcompile.files import temporary_folder
 
 _ADDRESS = re.compile(
     r"rpc://(?:(?P<host>\w[\w.-]*)|\[(?P<ipv6>[0-9A-Fa-f:.]+)\])"
@@ -93,8 +93,8 @@ def _bridge_module(triple: str) -> bytes:
     from qcompile.codegen import toolchain
 
     source, exports = Path(__file__).with_name("bridge.c"), [f"__tvm_ffi_{f}" for f in _FUNCTIONS]
-    with tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
-        return toolchain.link(triple, [str(source)], exports, Path(folder))
+    with temporary_folder() as folder:
+        return toolchain.link(triple, [str(source)], exports, folder)
 
 
 class _Line:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
@@ -13,7 +12,7 @@ import numpy as np
 
 from qcompile.compiler import as_names, model_options
 from qcompile.errors import CompileError, InputError, located
-from qcompile.files import expect_unread, replacing
+from qcompile.files import expect_unread, replacing, temporary_folder
 from qcompile.frontends import parse_model
 from qcompile.frontends.onnx.source import SourceGraph
 from qcompile.frontends.options import Shapes, check_names, static_shapes
@@ -79,15 +78,12 @@ def quantize(
     path = Path(output)
     expect_unread(path, [model])
     try:
-        with (
-            located(Path(model)),
-            tempfile.TemporaryDirectory(prefix="qcompile-") as folder,
-            replacing(path) as (file,),
-        ):
+        with located(Path(model)), replacing(path) as (file,):
             source = _float_source(Path(model))
             samples = Samples(data, _input_ports(source, shapes), preprocessing)
             expect_unread(path, samples.paths, InputError)
-            graph = preparation.prepared(source, Path(folder))
+            with temporary_folder() as folder:
+                graph = preparation.prepared(source, folder)
             placement = Placement(graph, _kept_nodes(as_names(keep_float), source, graph))
             if not placement.products:
                 raise CompileError("there is no convolution or matmul in float32 to quantize")
@@ -95,7 +91,8 @@ def quantize(
             left = [
                 n.output[0] for n in graph.nodes if n.op_type in PRODUCTS and n.name not in chosen
             ]
-            seen = ranges.measured(graph, samples, Path(folder))
+            with temporary_folder() as folder:
+                seen = ranges.measured(graph, samples, folder)
             warnings = tuple(ranges.uneven_tensors(placement, seen))
             result = writing.quantized(placement, ranges.shared(placement, seen), dtype)
             size = file.write(result.SerializeToString())

@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import tvm
 from qcompile.codegen import check_profile
 from qcompile.compiler import fuse, model_options
 from qcompile.errors import CompileError, located
+from qcompile.files import temporary_folder
 from qcompile.frontends import read_model
 from qcompile.graph import signature_of
 from qcompile.passes.input_stats import input_stats_of
@@ -54,8 +54,8 @@ def tune(
     known = read_records(records) if Path(records).exists() else []
     with (
         clock.running(),
-        tempfile.TemporaryDirectory(prefix="qcompile-") as folder,
-        Fleet(device, Path(folder), clock) as fleet,
+        temporary_folder() as folder,
+        Fleet(device, folder, clock) as fleet,
     ):
         with located(Path(model)):
             sources = read_model(model, reading)
@@ -66,7 +66,7 @@ def tune(
         _expect_writable(records)
         setting = Setting(level, count, records)
         tasks = tasks_of(fused, setting, known)
-        times = _search(fused, tasks, setting, fleet, clock, Path(folder)) if tasks else None
+        times = _search(fused, tasks, setting, fleet, clock, folder) if tasks else None
 
     outcomes = [record.outcome for task in tasks for record in task.written]
     layers = (_summary(task, bool(times)) for task in sorted(tasks, key=lambda t: -t.seconds))

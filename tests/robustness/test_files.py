@@ -190,3 +190,26 @@ def test_a_full_disk(tmp_path):
     assert f"cannot write {disk / 'm.so'}: No space left on device" in lines[0]
     assert f"temporary files in {disk}: No space left on device" in lines[1]
     assert re.search("No ?space ?left", lines[2], re.IGNORECASE)  # the linker may be the one to say
+
+
+NO_ROOM = """
+import resource, sys
+from qcompile.cli import main
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize("command", ["quantize", "verify"])
+def test_a_tool_with_no_room_for_temporary_files(tmp_path, command):
+    model, library, x = (tmp_path / name for name in ("m.onnx", "m.so", "x.npy"))
+    onnx.save(one_node("MatMul", Fed(1, 9), np.ones((9, 9), np.float32))[0], model)
+    np.save(x, np.ones((1, 9), np.float32))
+    words = [library] if command == "verify" else ["--data", x, "-o", tmp_path / "q.onnx"]
+    if command == "verify":
+        qcompile.compile(model, library)
+    (line,) = run(
+        sys.executable, "-c", NO_ROOM, command, model, *words, check=False
+    ).stderr.splitlines()
+    assert line.endswith(": File too large")

@@ -22,7 +22,7 @@ def failing_as(problem: str) -> Iterator[None]:
     """The errors of ONNX and ONNX Runtime have no base class in common."""
     try:
         yield
-    except (CompileError, InputError, MemoryError):
+    except (CompileError, InputError, MemoryError, OSError):
         raise
     except Exception as error:
         raise CompileError(f"{problem}: {first_line(error)}") from error
@@ -46,9 +46,11 @@ def prepared(graph: SourceGraph, folder: Path) -> SourceGraph:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = str(folder / "optimized.onnx")
     options.log_severity_level = 4
+    # ONNX Runtime would blame the model for a full disk.
+    Path(options.optimized_model_filepath).write_bytes(content := model.SerializeToString())
     with failing_as("ONNX Runtime cannot load it"):
         onnxruntime.InferenceSession(
-            model.SerializeToString(),
+            content,
             options,
             providers=["CPUExecutionProvider"],
             disabled_optimizers=["MatMulAddFusion"],  # it would rename layers, for no gain

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from pathlib import Path
 from qcompile.devices import open_device
 from qcompile.devices.child import Child
 from qcompile.errors import VerifyError
-from qcompile.files import expect_unread, replacing
+from qcompile.files import expect_unread, replacing, temporary_folder
 from qcompile.frontends import ModelOptions, read_model
 from qcompile.layers import Layer, read_layers
 from qcompile.progress import progress
@@ -58,9 +57,9 @@ def verify(
     findings = _Findings(every_layer=per_layer or bool(page))
     # In a process of its own, since a damaged library may crash.
     where = Child(device, None) if device == "local" else open_device(device)
-    with where, tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
+    with where, temporary_folder() as folder:
         loaded = where.load(library, threads)
-        variants, setting = loaded.variants, Setting(where, threads, loaded.level, Path(folder))
+        variants, setting = loaded.variants, Setting(where, threads, loaded.level, folder)
         given = Samples(inputs, [ports for ports, _ in variants], preprocessing) if inputs else None
         if page:
             read = [library, source, floats, *(given.paths if given else ())]
