@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_library(parser)
     parser.add_argument(
-        "inputs",
+        "data",
         type=Path,
         nargs="*",
         metavar="INPUTS",
@@ -54,7 +54,7 @@ def execute(options: argparse.Namespace) -> int:
     result = qcompile.verify(
         options.model,
         options.library,
-        options.inputs,
+        options.data,
         preprocessing=preprocessing_of(options),
         original=options.original,
         min_top1=options.min_top1,

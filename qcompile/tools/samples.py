@@ -19,7 +19,7 @@ from qcompile.tools import arrays, pictures
 from qcompile.tools.arrays import StoredArray
 from qcompile.tools.pictures import Preprocessing
 
-__all__ = ["Data", "Preprocessing", "Sample", "Samples"]
+__all__ = ["Data", "Preprocessing", "Sample", "Samples", "batch_of", "paths_of"]
 
 # A file or a folder, or several.
 Data = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -60,8 +60,7 @@ class Samples:
     ) -> None:
         self._how = preprocessing or Preprocessing()
         self._groups: list[list[_File]] = []
-        given = [data] if isinstance(data, str | os.PathLike) else data
-        self.paths = [path for each in given for path in _files(Path(each))]
+        self.paths = [path for each in paths_of(data) for path in _files(each)]
         for path in self.paths:
             with _naming(path):
                 file = _examined(path, variants, self._how)
@@ -109,6 +108,13 @@ class Samples:
                     )
                     for port, piece in zip(file.ports, pieces)
                 }
+
+
+def paths_of(data: Data) -> list[Path]:
+    given = [data] if isinstance(data, str | os.PathLike | Mapping | np.ndarray) else list(data)
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        raise InputError("samples are files or folders; save arrays with np.save or np.savez")
+    return [Path(each) for each in given]
 
 
 @contextmanager

@@ -133,6 +133,9 @@ def test_what_cannot_be_checked_is_an_error(network, tmp_path, fails, monkeypatc
     np.save(sample := tmp_path / "x.npy", np.zeros((16, 12, 12), np.float32))
     assert "another name" in fails("verify", model, library, sample, "--page", sample)
     assert "from 0 to 1" in fails("verify", model, library, "--min-top1", "98", status=2)
+    for arrays in np.load(sample), {"x": np.load(sample)}:
+        with pytest.raises(qcompile.InputError, match="save arrays with"):
+            qcompile.verify(model, library, data=arrays)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "qcompile[onnxruntime]" in fails("verify", model, library)
 

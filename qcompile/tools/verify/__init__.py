@@ -16,7 +16,7 @@ from qcompile.frontends import ModelOptions, read_model
 from qcompile.layers import Layer, read_layers
 from qcompile.progress import progress
 from qcompile.tools.bench import bench
-from qcompile.tools.samples import Data, Preprocessing, Sample, Samples
+from qcompile.tools.samples import Data, Preprocessing, Sample, Samples, paths_of
 from qcompile.tools.verify.accuracy import Original
 from qcompile.tools.verify.check import DEEP_SAMPLES, Fault, Setting, VariantCheck
 from qcompile.tools.verify.differences import Difference, Tally, recoded
@@ -32,7 +32,7 @@ __all__ = ["Verification", "verify"]
 def verify(
     model: str | os.PathLike[str],
     library: str | os.PathLike[str],
-    inputs: Data | None = None,
+    data: Data | None = None,
     *,
     preprocessing: Preprocessing | None = None,
     original: str | os.PathLike[str] | None = None,
@@ -42,7 +42,7 @@ def verify(
     threads: int | None = None,
     page: str | os.PathLike[str] | None = None,
 ) -> Verification:
-    """Runs `library` on `device` and `model` in its own runtime, on `inputs` or on random ones.
+    """Runs `library` on `device` and `model` in its own runtime, on `data` or on random inputs.
 
     `original` is the float model that `model` was quantized from. It may be given as `model`
     instead, if the quantized file lies beside it or beside the library. With less top-1 agreement
@@ -50,6 +50,9 @@ def verify(
     the layers even if the outputs are equal. `page` is an HTML file to write. A library that
     differs is a result; `VerifyError` and the package's other errors mean that it is unchecked.
     """
+    if not 0 <= min_top1 <= 1:
+        raise VerifyError(f"min_top1 is a share from 0 to 1, not {min_top1}")
+    data = paths_of(() if data is None else data)
     provenance = Provenance(Path(library))
     source, floats = _models(Path(model), Path(original) if original else None, provenance)
     subjects = _subjects(source, provenance.options)
@@ -60,7 +63,7 @@ def verify(
     with where, temporary_folder() as folder:
         loaded = where.load(library, threads)
         variants, setting = loaded.variants, Setting(where, threads, loaded.level, folder)
-        given = Samples(inputs, [ports for ports, _ in variants], preprocessing) if inputs else None
+        given = Samples(data, [ports for ports, _ in variants], preprocessing) if data else None
         if page:
             read = [library, source, floats, *(given.paths if given else ())]
             expect_unread(page, read, VerifyError)
@@ -82,7 +85,7 @@ def verify(
         level=setting.level,
         runtime=check.runtime,
         samples=findings.rows,
-        random=not inputs,
+        random=not data,
         outputs=outputs,
         layers=findings.layers(),
         accuracy=accuracy,
