@@ -5,7 +5,9 @@ import shutil
 import sys
 
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
 import qcompile
 from qcompile import compiler, ops
@@ -109,6 +111,16 @@ def test_the_float_original_ranks_a_badly_scaled_layer_first(network, tmp_path, 
     moved = (tmp_path / "coarse.onnx").rename(tmp_path / "elsewhere" / "coarse.onnx")
     assert "--original" in fails("verify", floats, library)
     assert "adds most error" in succeeds("verify", moved, library, "--original", floats)
+
+
+def test_a_float_model_with_other_weights_fails(network, tmp_path):
+    other = onnx.load(save_network(tmp_path / "float.onnx", quantized=False))
+    for tensor in other.graph.initializer:
+        tensor.CopyFrom(numpy_helper.from_array(-numpy_helper.to_array(tensor), tensor.name))
+    onnx.save(other, tmp_path / "float.onnx")
+    result = qcompile.verify(tmp_path / "float.onnx", network[1])
+    assert (result.passed, result.model) == (False, str(network[0]))
+    assert "resembles" in result.reason
 
 
 def test_too_little_agreement_fails(network, tmp_path):

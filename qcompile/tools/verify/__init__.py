@@ -17,8 +17,9 @@ from qcompile.layers import Layer, read_layers
 from qcompile.progress import progress
 from qcompile.tools.bench import bench
 from qcompile.tools.samples import Data, Preprocessing, Sample, Samples, paths_of
-from qcompile.tools.verify.accuracy import Original
+from qcompile.tools.verify.accuracy import MOST_RMS, Original
 from qcompile.tools.verify.check import DEEP_SAMPLES, Fault, Setting, VariantCheck
+from qcompile.tools.verify.cuts import is_product
 from qcompile.tools.verify.differences import Difference, Tally, recoded
 from qcompile.tools.verify.page import render_page
 from qcompile.tools.verify.provenance import Provenance
@@ -74,7 +75,11 @@ def verify(
             findings.add(check, _fitting(given, check) if given else _random(check), layers[index])
 
     outputs, accuracy = findings.outputs(), findings.accuracy(floats) if floats else None
-    fault = findings.fault or _disagreement(accuracy.outputs if accuracy else outputs, min_top1)
+    fault = (
+        findings.fault
+        or _unlikeness(accuracy)
+        or _disagreement(accuracy.outputs if accuracy else outputs, min_top1)
+    )
     result = Verification(
         passed=not fault,
         reason=fault.reason if fault else _praise(outputs),
@@ -182,6 +187,16 @@ def _random(check: VariantCheck) -> Iterator[Sample]:
     for arrays in progress("comparing", drawn, total=DEEP_SAMPLES):
         inputs = {a.name: recoded(arrays[a.name], a, b) for a, b in pairs}
         yield Sample(("a random input",) * rows, inputs)
+
+
+def _unlikeness(accuracy: Accuracy | None) -> Fault | None:
+    """Bad ranges can ruin the outputs, but only other weights ruin every layer that has some."""
+    if accuracy is None:
+        return None
+    products = (layer.added for layer in accuracy.layers if is_product(layer.op))
+    if all(rms > MOST_RMS for rms in (*products, *(each.rms for each in accuracy.outputs))):
+        return Fault(f"no output, convolution or matmul resembles that of {accuracy.model}")
+    return None
 
 
 def _disagreement(outputs: Sequence[Difference], least: float) -> Fault | None:

@@ -14,8 +14,8 @@ from qcompile.tools.verify.subject import Subject, ports_of
 
 # What ONNX Runtime's quantizer appends to a tensor's name.
 _SUFFIXES = "", "_quantized", "_QuantizeLinear_Output", "_QuantizeLinear_Input"
-# Where names do not match, a float tensor stands for a layer's if their values are this near.
-_MOST_RMS = 0.5
+# Values that are further apart than this are not those of one tensor, in float and quantized.
+MOST_RMS = 0.5
 
 
 class Original:
@@ -92,4 +92,4 @@ def _twin(cut: Cut, results: Arrays, floats: Mapping[str, np.ndarray]) -> str | 
     own = real_values(results[port.name].ravel()[::every], port)
     distances = {name: np.linalg.norm(floats[name].ravel()[::every] - own) for name in alike}
     nearest = min(distances, key=distances.__getitem__, default=None)
-    return nearest if nearest and distances[nearest] <= _MOST_RMS * np.linalg.norm(own) else None
+    return nearest if nearest and distances[nearest] <= MOST_RMS * np.linalg.norm(own) else None

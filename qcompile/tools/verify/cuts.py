@@ -131,7 +131,7 @@ def _chosen(subject: Subject) -> list[str]:
         }
         if _plain_name(node.op) in _DECISIONS and tensors.keys() & node.outputs:
             chosen |= floats
-        elif _is_product(node.op):
+        elif is_product(node.op):
             chosen |= floats - from_codes
         elif from_codes.intersection(node.inputs):
             from_codes.update(node.outputs)
@@ -145,13 +145,13 @@ def _plain_name(op: str) -> str:
     return op.lower().replace("_", "")
 
 
-def _is_product(op: str) -> bool:
+def is_product(op: str) -> bool:
     return any(part in _plain_name(op) for part in _PRODUCTS)
 
 
 def _insignificance(op: str) -> tuple[bool, bool, bool]:
     name = _plain_name(op)
-    return not _is_product(op), name.startswith(_CONVERSIONS), name in _MOVES
+    return not is_product(op), name.startswith(_CONVERSIONS), name in _MOVES
 
 
 def _nodes_by_layer(
