@@ -55,7 +55,7 @@ def test_a_decision_is_fed_the_runtimes_floats(tmp_path):
     model = b.save(tmp_path / "model.onnx", b.node("Mod", b.node("Cast", scaled, to=7), 2))
     result = qcompile.verify(model, compiled(model))
     assert result.passed
-    assert result.outputs[0].largest == 1
+    assert (result.outputs[0].largest, result.outputs[0].top1) == (1, None)
 
 
 def test_float_sums_between_integer_layers(tmp_path):

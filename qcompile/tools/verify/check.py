@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from qcompile.runtime import Port
 from qcompile.tools.samples import Sample
 from qcompile.tools.verify.accuracy import Original
 from qcompile.tools.verify.cuts import Cut, Cuts
-from qcompile.tools.verify.differences import Difference, Tally, real_values, recoded
+from qcompile.tools.verify.differences import Difference, Tally, holds_indices, real_values, recoded
 from qcompile.tools.verify.provenance import Provenance
 from qcompile.tools.verify.references import Arrays
 from qcompile.tools.verify.results import LayerCheck, LayerError, size_of
@@ -101,9 +102,10 @@ class VariantCheck:
         """Adds to the tallies against the model and its float original; returns the rows."""
         subject, rows = self.subject, 0
         library = self._load(self._provenance.library)
-        for name, step in steps_of(subject.module).items():
-            tallies.setdefault(name, Tally(name, step))
-            floats.setdefault(name, Tally(name, step))
+        steps = steps_of(subject.module)
+        for port, own in product(subject.outputs, (tallies, floats)):
+            scores = port.scale is not None or not holds_indices(port)
+            own.setdefault(port.name, Tally(port.name, steps[port.name], scores))
         for sample in samples:
             inputs = _recoded(sample.inputs, self.inputs, subject.inputs)
             try:
@@ -222,8 +224,7 @@ class VariantCheck:
         promised = self.subject.options.rounding == "tflite" and cut.op not in _INEXACT.get(
             dtype.name, ()
         )
-        is_index = dtype.kind != "f" and (dtype.kind == "b" or dtype.itemsize > 2)
-        return difference.steps < (0.5 if promised or is_index else 1.5)
+        return difference.steps < (0.5 if promised or holds_indices(cut.port) else 1.5)
 
 
 def _recoded(arrays: Arrays, sources: Sequence[Port], targets: Sequence[Port]) -> Arrays:

@@ -26,6 +26,7 @@ class Tally:
 
     tensor: str
     step: float | None
+    scores: bool = True  # as against indices, among which none is best
     largest: float = 0
     relative: float = 0
     _sums: np.ndarray = field(default_factory=lambda: np.zeros(6))
@@ -41,7 +42,7 @@ class Tally:
         largest, size = float(distance.max(initial=0)), np.abs(finite).max(initial=0)
         relative = largest and float(largest / size)
         self.largest, self.relative = max(self.largest, largest), max(self.relative, relative)
-        agreeing = self._agreeing(found, expected)[:rows]
+        agreeing = self._agreeing(found, expected)[: rows if self.scores else 0]
         squares = np.square(distance).sum(), np.square(finite).sum()
         self._sums += *squares, np.count_nonzero(distance), same.size, agreeing.sum(), len(agreeing)
         return relative
@@ -67,6 +68,11 @@ class Tally:
             return np.empty(0, bool)
         found, expected = found.reshape(-1, *classes), expected.reshape(-1, *classes)
         return expected[np.arange(len(found)), found.argmax(1)] == expected.max(1)
+
+
+def holds_indices(port: Port) -> bool:
+    """Or flags or counts: whatever is neither real values nor their codes."""
+    return port.dtype.kind == "b" or (port.dtype.kind != "f" and port.dtype.itemsize > 2)
 
 
 def real_values(array: np.ndarray, port: Port) -> np.ndarray:
