@@ -15,7 +15,7 @@ from qcompile.passes.input_stats import InputStats
 from qcompile.passes.integer_products import NAME as INTEGER_PRODUCTS
 from qcompile.passes.layer_facts import multiply_adds_of
 from qcompile.passes.rewrite import Refusal
-from qcompile.text import in_bytes
+from qcompile.text import counted, in_bytes
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Report(Precision):
             *([f"  caveat         {self.caveat}"] if self.caveat else []),
             self.share_line(),
             *([f"  records        {self.records}"] if self.records else []),
-            f"  library        {in_bytes(self.library_bytes)}, {self.kernels} kernels",
+            f"  library        {in_bytes(self.library_bytes)}, {counted(self.kernels, 'kernel')}",
             f"  memory         {in_bytes(self.arena_bytes)} arena, "
             f"{in_bytes(self.packed_bytes)} packed weights",
             *(

@@ -9,6 +9,10 @@ def in_bytes(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{math.ceil(count / 1e3)} KB"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def port_lines(variants: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """`variants` are as in a library's description."""
     for number, variant in enumerate(variants):

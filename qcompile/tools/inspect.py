@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qcompile.errors import CompileError, one_line
 from qcompile.runtime import describe
-from qcompile.text import in_bytes, port_lines
+from qcompile.text import counted, in_bytes, port_lines
 
 if TYPE_CHECKING:
     from qcompile.frontends.options import Shapes
@@ -32,14 +32,16 @@ class LibraryFacts:
         yield f"{self.library}: a library for {target['name']} ({target['triple']})"
         yield from port_lines(facts["variants"])
         yield f"  C names        {facts['name']}_*"
-        chosen = {key: value for key, value in facts["options"].items() if key != "source"}
+        chosen = facts["options"] | {"source": None, "schedules": None}
         if options := [f"{key}={value}" for key, value in chosen.items() if value]:
             yield f"  options        {', '.join(options)}"
         weights = in_bytes(facts["constant_bytes"])
         yield f"  file           {in_bytes(self.library_bytes)}, of which {weights} are weights"
         for level in facts["levels"]:
             needs = f", needs {' '.join(level['requires'])}" if level["requires"] else ""
-            yield f"  level          {level['name']}: {level['kernels']} kernels{needs}"
+            yield f"  level          {level['name']}: {counted(level['kernels'], 'kernel')}{needs}"
+            if tuned := facts["options"].get("schedules", {}).get(level["name"], {}).get("tuned"):
+                yield f"    tuned        {counted(len(tuned), 'distinct layer')}"
             yield (
                 f"    memory       {in_bytes(level['packed_bytes'])} packed weights, "
                 f"{in_bytes(level['arena_bytes'])} for each context, "

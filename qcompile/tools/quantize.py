@@ -19,7 +19,7 @@ from qcompile.frontends.options import Shapes, check_names, static_shapes
 from qcompile.frontends.tensor import check_port_type
 from qcompile.runtime import Port
 from qcompile.targets import Gpu, find_target
-from qcompile.text import in_bytes
+from qcompile.text import counted, in_bytes
 from qcompile.tools.quantization.placement import PRODUCTS, Placement
 from qcompile.tools.samples import Data, Preprocessing, Samples
 
@@ -40,9 +40,9 @@ class Quantization:
         return asdict(self)
 
     def __str__(self) -> str:
-        total = self.layers + len(self.float_layers)
+        total, samples = self.layers + len(self.float_layers), counted(self.samples, "sample")
         lines = [
-            f"{self.model}, {in_bytes(self.model_bytes)}, calibrated on {self.samples:,} samples",
+            f"{self.model}, {in_bytes(self.model_bytes)}, calibrated on {samples}",
             f"  quantized      {self.layers} of {total} convolutions and matmuls",
             f"  types          {self.activations} activations, int8 weights",
         ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from qcompile.text import counted
 from qcompile.tools.verify.differences import Difference
 
 # The text lists this many layers by their error; `as_dict` and the page have all.
@@ -66,7 +67,7 @@ class Verification:
 
     @property
     def inputs(self) -> str:
-        return f"{self.samples} {'random ' * self.random}sample{'s' * (self.samples != 1)}"
+        return counted(self.samples, "random sample" if self.random else "sample")
 
     def as_dict(self) -> dict[str, Any]:
         """JSON has no infinity, so an unbounded difference, as from a NaN, is None."""
@@ -85,7 +86,7 @@ class Verification:
             same = sum(not layer.largest for layer in self.layers)
             bad = [layer for layer in self.layers if not layer.passed]
             yield (
-                f"  {len(self.layers)} layers, each by itself: {same} equal, "
+                f"  {counted(len(self.layers), 'layer')}, each by itself: {same} equal, "
                 f"{len(self.layers) - same - len(bad)} within rounding, {len(bad)} wrong"
             )
             for layer in bad[:_LISTED_LAYERS]:
@@ -110,7 +111,8 @@ def badness(layer: LayerCheck) -> tuple[bool, float]:
 
 def size_of(difference: Difference) -> str:
     if difference.steps is None:
-        return f"{difference.largest:.3g} ({100 * difference.relative:.2g}% of the largest value)"
+        percent = f"{100 * difference.relative:{'.2g' if difference.relative < 0.1 else ',.0f'}}%"
+        return f"{difference.largest:.3g} ({percent} of the largest value)"
     steps = f"{difference.steps:.3g}" if difference.steps < 100 else f"{difference.steps:,.0f}"
     return f"{steps} step{'s' * (steps != '1')}"
 
