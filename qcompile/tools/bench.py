@@ -79,8 +79,9 @@ class Timing:
         for variant in self.variants:
             shapes = ", ".join(f"{name!r} {shape}" for name, shape in variant.shapes.items())
             yield (
-                f"{shapes}: median {variant.median_ms:.3f} ms, fastest {variant.min_ms:.3f} ms, "
-                f"90% within {variant.p90_ms:.3f} ms, {variant.calls} calls"
+                f"{shapes or 'no inputs'}: median {variant.median_ms:.3f} ms, "
+                f"fastest {variant.min_ms:.3f} ms, 90% within {variant.p90_ms:.3f} ms, "
+                f"{variant.calls} calls"
             )
             yield from _table(variant.layers)
             if worst := max(variant.layers, key=lambda each: each.median_ms, default=None):

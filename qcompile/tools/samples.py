@@ -41,7 +41,7 @@ class Sample:
 class _File:
     path: Path
     ports: tuple[Port, ...]
-    stored: Sequence[StoredArray]  # for each port; none in a picture
+    stored: Sequence[StoredArray] | None  # for each port; None in a picture
     calls: int  # or 0 if it is one row, which shares a call with other files
 
 
@@ -95,11 +95,13 @@ class Samples:
 
     def _read(self, file: _File) -> Iterator[dict[str, np.ndarray]]:
         with _naming(file.path):
-            if not file.stored:
+            if file.stored is None:
                 (port,) = file.ports
                 pixels = pictures.read_pixels(file.path, port, self._how)
                 yield {port.name: _from_pixels(pixels, port, self._how)}
-            for pieces in zip(*(array.pieces(file.calls or 1) for array in file.stored)):
+                return
+            streams = [array.pieces(file.calls or 1) for array in file.stored]
+            for pieces in zip(*streams) if streams else [()]:
                 yield {
                     port.name: _from_array(
                         piece.reshape(port.shape if file.calls else (1, *port.shape[1:])),
@@ -156,8 +158,10 @@ def _examined(path: Path, variants: Sequence[Sequence[Port]], how: Preprocessing
         pictures.check_picture(path)
         _expect_one_input(ports)
         pictures.channel_axis(ports[0])
-        return _File(path, ports, (), 0)
+        return _File(path, ports, None, 0)
 
+    if not ports:
+        return _File(path, ports, (), 1)
     stored = _for_ports(found, ports)
     if how.normalizes and all(array.dtype != np.uint8 for array in stored):
         raise ValueError(

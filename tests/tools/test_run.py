@@ -105,3 +105,11 @@ def test_integer_ports_need_no_options(folder, tmp_path):
     qcompile.compile(b.save(tmp_path / "m.onnx", y), tmp_path / "m.so")
     (guesses,) = qcompile.run(tmp_path / "m.so", folder / "a.png", top=2).classes
     assert [(g.index, round(g.probability, 3)) for g in guesses] == [(2, 0.8), (1, 0.2)]
+
+
+def test_a_model_with_no_inputs_takes_an_empty_file(tmp_path):
+    b = ModelBuilder()
+    qcompile.compile(b.save(tmp_path / "m", b.node("Neg", np.float32([1, 2]))), tmp_path / "m.so")
+    np.savez(tmp_path / "x.npz")
+    (y,) = qcompile.run(tmp_path / "m.so", tmp_path / "x.npz").outputs.values()
+    assert y.tolist() == [-1, -2]
