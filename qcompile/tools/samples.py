@@ -189,7 +189,7 @@ def _for_ports(found: Mapping[str, StoredArray], ports: Sequence[Port]) -> list[
     keys = [port.alias if port.alias in found else port.name for port in ports]
     if all(key in found for key in keys):
         stored = [found[str(key)] for key in keys]
-    elif len(found) == 1:
+    elif [*found] in ([""], ["arr_0"]):  # as np.save and np.savez store an array with no name
         _expect_one_input(ports)
         stored = [*found.values()]
     else:

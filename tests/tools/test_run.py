@@ -113,3 +113,10 @@ def test_a_model_with_no_inputs_takes_an_empty_file(tmp_path):
     np.savez(tmp_path / "x.npz")
     (y,) = qcompile.run(tmp_path / "m.so", tmp_path / "x.npz").outputs.values()
     assert y.tolist() == [-1, -2]
+
+
+def test_a_lone_array_has_the_name_of_the_input_or_none(library, tmp_path, succeeds, fails):
+    np.savez(tmp_path / "unnamed.npz", ramp(7, 16))
+    np.savez(tmp_path / "outputs.npz", y=ramp(7, 16))
+    succeeds("run", library, tmp_path / "unnamed.npz")
+    assert "got the arrays ['y']; expected ['x']" in fails("run", library, tmp_path / "outputs.npz")
