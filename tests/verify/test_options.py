@@ -5,6 +5,7 @@ import sys
 from importlib.util import find_spec
 
 import numpy as np
+import onnx
 import pytest
 
 import qcompile
@@ -46,6 +47,14 @@ def test_a_cut_that_measures_an_input_above_it(tmp_path):
         b.node("Reshape", b.node("Tanh", flat), b.node("Shape", "x"), outputs="y"),
     )
     assert "y" in layers_of(model, inputs=["flat"], shapes={"x": (1, 7, 3)})
+
+
+def test_a_file_that_is_newer_than_onnx_runtime(tmp_path):
+    b = ModelBuilder()
+    model = onnx.load(b.save(tmp_path / "model.onnx", b.node("Neg", b.input("x", [1, 16]))))
+    model.ir_version = onnx.IR_VERSION + 1
+    onnx.save(model, tmp_path / "model.onnx")
+    assert qcompile.verify(tmp_path / "model.onnx", compiled(tmp_path / "model.onnx"))
 
 
 def test_a_decision_is_fed_the_runtimes_floats(tmp_path):

@@ -37,7 +37,7 @@ _DECISIONS = {
     *("dynamicquantizelinear", "dynamicquantizematmul", "quantizev2"),
 }
 
-_CONVERSIONS = "quantizelinear", "dequantize", "fakequant"  # as starts of names
+_CONVERSIONS = "quantizelinear", "dequantize", "fakequant", "cast"  # as starts of names
 # These hand on the error of their input, and add none.
 _MOVES = {
     *("identity", "reshape", "flatten", "squeeze", "unsqueeze", "expanddims", "transpose"),

@@ -67,9 +67,11 @@ class OnnxRuntime(Reference):
             graph.initializer.append(numpy_helper.from_array(zeros, name))
         for node in graph.node:  # an input may be cut at one of a node's outputs
             node.output[:] = [f"{name}/unused" if name in given else name for name in node.output]
-        # Before version 4 an initializer had to be an input too.
-        version = max(source.model.ir_version, 4)
-        return helper.make_model(graph, opset_imports=source.model.opset_import, ir_version=version)
+        # The file's own version may be too new for ONNX Runtime, and before version 4 an
+        # initializer had to be an input too.
+        opsets = source.model.opset_import
+        version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=version)
 
 
 def open_session(model: onnx.ModelProto, fuse: bool, save_as: str = "") -> Session:
