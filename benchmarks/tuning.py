@@ -1,4 +1,4 @@
-"""Tunes each model on this machine, and then races the tuned library against the default one.
+"""Tunes each model on this machine, and then races its library with and without the records.
 
     python -m benchmarks.tuning FOLDER... --budget 120
     python -m benchmarks.tuning model.tflite --wrong-profile
@@ -16,10 +16,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import qcompile
 from benchmarks.contestants import ours
 from benchmarks.models import add_models, compiled, options_of
-from benchmarks.race import print_header, print_row, random_feeds, take_turns
+from benchmarks.race import print_header, print_row, random_feeds, turn
 
 QCOMPILE = sys.executable, "-m", "qcompile"
 WRONG = "vector_registers = 8\nl1_bytes = 4096\nl2_bytes = 16384\n"
@@ -46,12 +48,18 @@ def compile_to(library: Path, *words: Any) -> Path:
 
 
 def milliseconds(libraries: list[Path], threads: int, rounds: int) -> list[float]:
+    """Each round loads them afresh, since a load's place in memory is worth several percent."""
     feeds = random_feeds(libraries[0])
-    calls = [ours(library, feeds, threads) for library in libraries]
-    first, *others = ([array.tobytes() for array in call().values()] for call in calls)
+    results = (ours(library, feeds, threads)() for library in libraries)
+    first, *others = ([array.tobytes() for array in each.values()] for each in results)
     if any(other != first for other in others):
         sys.exit("tuning changed the model's bits")
-    return [1e3 * seconds for seconds in take_turns(calls, rounds, seconds=0.05, pause=0.01)]
+    times = np.empty((rounds, len(libraries)))
+    for number, row in enumerate(times):
+        for column in np.roll(range(len(libraries)), number):
+            row[column] = turn(ours(libraries[column], feeds, threads), seconds=0.05, pause=0.01)
+    # Ratios within a round, because a machine's speed drifts.
+    return list(1e3 * np.median(times[:, 0]) * np.median(times / times[:, :1], axis=0))
 
 
 def spelled(choice: dict[str, Any]) -> str:
@@ -63,7 +71,7 @@ def main() -> None:
     add_models(parser)
     parser.add_argument("--budget", type=float, default=120)
     parser.add_argument("--threads", type=int, help="(default: the usable cores)")
-    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--wrong-profile", action="store_true")
     parser.add_argument("--records", type=Path, metavar="FOLDER", help="keep and resume them there")
     arguments = parser.parse_args()
@@ -72,14 +80,17 @@ def main() -> None:
     effort = "Trials", "Trials a second", "First record, s", "Wall time, s"
     print_header("Model", "Threads", "Default, ms", "Tuned, ms", *results, *effort)
     notable = []
-    for model, default in compiled(arguments):
+    for model, usual in compiled(arguments):
         with tempfile.TemporaryDirectory() as name:
             folder, target = Path(name), arguments.target
+            options, default = options_of(model, arguments), usual
+            if arguments.threads:
+                options = [*options, f"--threads={arguments.threads}"]
+                default = compile_to(folder / "default.so", model, "--target", target, *options)
             if arguments.wrong_profile:
                 target, base = folder / "wrong.toml", qcompile.load(default, threads=1).level
                 target.write_text(f'format_version = 1\nbase = "{base}"\n{WRONG}')
-            words = [model, "--target", target, *options_of(model, arguments)]
-            words += [f"--threads={arguments.threads}"] if arguments.threads else []
+            words = [model, "--target", target, *options]
             records = (arguments.records or folder) / f"{model.name}.jsonl"
             records.parent.mkdir(parents=True, exist_ok=True)
             report, first, wall = tune(words, records, arguments.budget)

@@ -62,7 +62,7 @@ def compile(
     `outputs` cut the graph at those tensors. `fake_quant` is "tensorflow" or "tract", whose
     roundings differ. `dequantize` makes the graph float, with fake-quants. `input_stats` gives
     quantized inputs a mean and a standard deviation to check. `records` is a file that `tune`
-    wrote, whose last run then gives the default of `threads`. `strict` refuses a convolution or
+    wrote, for `threads` or else for its last run's count. `strict` refuses a convolution or
     matmul that stays in float. `dump` is a folder for the graph after each pass, and each kernel's
     schedule and assembly. Raises `CompileError`, and then writes nothing but that dump.
     """
@@ -76,8 +76,11 @@ def compile(
         raise CompileError("--strict asks for integers, which --dequantize removes")
     options = model_options(shapes, inputs, outputs, rounding, fake_quant, dequantize)
     known = [] if records is None else read_records(records)
-    counts = [threads or latest_threads(known, t.name) or DEFAULT_THREADS for t in profile.levels]
-    choices = [choices_for(known, t.name, count) for t, count in zip(profile.levels, counts)]
+    count = threads or DEFAULT_THREADS  # records change only the layers that they won in
+    choices = [
+        choices_for(known, t.name, threads or latest_threads(known, t.name) or count)
+        for t in profile.levels
+    ]
 
     refusals: list[Refusal] = []
     layers: list[Layer] = []
@@ -92,7 +95,7 @@ def compile(
         precision = precision_of(graphs, refusals)
         if strict:
             _refuse_float(precision.float_layers)
-        for level, count, chosen in zip(profile.levels, counts, choices):
+        for level, chosen in zip(profile.levels, choices):
             for number, graph in enumerate(graphs):
                 with dumped.passes(level.name, number):
                     variants.append(lower(graph, level, count, layers, chosen))
@@ -101,7 +104,7 @@ def compile(
         used = {layer.workload for layer in layers}
         recorded["schedules"] = {
             level.name: {"threads": count, "tuned": _as_data(own, used)}
-            for level, count, own in zip(profile.levels, counts, choices)
+            for level, own in zip(profile.levels, choices)
         }
         recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
         sizes = write_library(variants, profile, library, name=name, options=recorded)

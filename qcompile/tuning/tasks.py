@@ -31,7 +31,8 @@ class Setting:
     """What a run tunes for, and the file that it keeps its records in."""
 
     target: Target
-    threads: int
+    threads: int  # that it measures with
+    balanced_for: int  # the count that `compile` gives the cost models, with the same flags
     records: str | os.PathLike[str]
 
 
@@ -54,7 +55,7 @@ class Task:
     @cached_property
     def spaces(self) -> dict[str, Space[Any]]:
         """Of all templates that take it when a record asks, some of which would not by default."""
-        asked = _Survey(self.setting.target, self.setting.threads, knobs={})
+        asked = _Survey(self.setting.target, self.setting.balanced_for, knobs={})
         others = (name for name in RULES[type(asked.target)].templates if name not in self.own)
         return self.own | {name: s for name, s in _answers(self.group, asked, others) if s}
 
@@ -122,7 +123,7 @@ def tasks_of(
     """Identical layers make one task, which goes on from the `known` records."""
     tasks: dict[tuple[str, str], Task] = {}
     for group, varying in (each for module in fused for each in groups_of(module)):
-        if own := default_space(group, setting.target, setting.threads):
+        if own := default_space(group, setting.target, setting.balanced_for):
             new = Task(setting, workload_of(group), group, varying, own)
             task = tasks.setdefault((new.workload, new.default.template), new)
             task.layers.append(layer := describe_group(group.function))
@@ -183,12 +184,13 @@ def default_space(group: Group, target: Target, threads: int) -> dict[str, Space
 
 
 def defaults_elsewhere(task: Task) -> Iterator[Choice]:
-    """What the cost models choose for other chips, in case the profile is wrong about this one."""
+    """What the cost models choose for the threads in use, and in case the profile is wrong."""
     target, threads = task.setting.target, task.setting.threads
-    for l1, l2, count in (32, 1024, threads), (64, 4096, threads), (32, 256, 2 * threads):
-        for registers in 32, 16:
-            other = replace(
-                target, vector_registers=registers, l1_bytes=l1 << 10, l2_bytes=l2 << 10
-            )
-            for template, space in default_space(task.group, other, count).items():
-                yield Choice(template, vars(space.default))
+    chips = [
+        (replace(target, vector_registers=registers, l1_bytes=l1 << 10, l2_bytes=l2 << 10), count)
+        for l1, l2, count in ((32, 1024, threads), (64, 4096, threads), (32, 256, 2 * threads))
+        for registers in (32, 16)
+    ]
+    for chip in (target, threads), *chips:
+        for template, space in default_space(task.group, *chip).items():
+            yield Choice(template, vars(space.default))

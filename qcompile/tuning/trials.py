@@ -31,7 +31,7 @@ class Trials:
     def __init__(self, task: Task, model_bytes: int) -> None:
         self._task = task
         self._lines = min(model_bytes, _MOST_SWEPT_BYTES) // (4 * _LINE_WORDS) + 1
-        self._program = Program(task.setting.target, task.setting.threads)
+        self._program = Program(task.setting.target, task.setting.balanced_for)
 
     def module(self, choice: Choice) -> tvm.IRModule:
         """Raises `UnfitError` if the choice cannot be scheduled."""

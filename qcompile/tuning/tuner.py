@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 
 from qcompile.codegen import check_profile
-from qcompile.compiler import fuse, model_options
+from qcompile.compiler import DEFAULT_THREADS, fuse, model_options
 from qcompile.errors import CompileError, located
 from qcompile.files import temporary_folder
 from qcompile.frontends import read_model
@@ -64,7 +64,7 @@ def tune(
         level, count = fleet.greet(profile, threads)
         fused = [fuse(graph, level) for graph in graphs]
         _expect_writable(records)
-        setting = Setting(level, count, records)
+        setting = Setting(level, count, threads or DEFAULT_THREADS, records)
         tasks = tasks_of(fused, setting, known)
         times = _search(fused, tasks, setting, fleet, clock, folder) if tasks else None
 

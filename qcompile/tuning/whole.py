@@ -25,6 +25,8 @@ TURN_SECONDS = 0.01
 PROFILE_SECONDS = 0.3
 COMPARISON_SECONDS = 2.5
 FEWEST_ROUNDS = 5
+# A win's layers take at most this share of their time, or half of all idle wins would pass.
+_OF_DEFAULT = 0.99
 _PROFILE_TURNS = 3
 _SILENT_SECONDS = 10
 
@@ -70,7 +72,7 @@ class Whole:
             calls, layers = self._measure([*self._defaults, *self._lowered(tuned=True)], self._race)
             self.seconds = float(np.median(calls[:, 0]))
             ratio = float(np.median(calls[:, 1] / calls[:, 0]))
-            losses = np.median(layers[:, 1] - layers[:, 0], axis=0)
+            losses = np.median(layers[:, 1] - _OF_DEFAULT * layers[:, 0], axis=0)
             losers = [t for t, loss in zip(self._tasks, losses) if t.winner and loss > 0]
             again = bool(losers) and self._clock.left > (self._clock.elapsed - start) / 2
             for task in losers if again or ratio < 1 else winners:
@@ -82,7 +84,8 @@ class Whole:
     def _lowered(self, *, tuned: bool) -> list[tvm.IRModule]:
         target, threads = self._setting.target, self._setting.threads
         wins = [win for task in self._tasks for win in task.wins if tuned]
-        lower = lower_groups(target, threads, [], choices_for(wins, target.name, threads))
+        choices = choices_for(wins, target.name, threads)
+        lower = lower_groups(target, self._setting.balanced_for, [], choices)
         return [lower(module) for module in self._fused]
 
     def _measure(self, entrants: Sequence[tvm.IRModule], action: Callable[[Contest], T]) -> T:

@@ -14,10 +14,12 @@ import psutil
 import pytest
 
 import qcompile
-from qcompile.compiler import fuse
+from qcompile.compiler import DEFAULT_THREADS, fuse
 from qcompile.runtime import host_architecture
+from qcompile.schedules.kernel import Program
 from qcompile.targets import find_target
-from qcompile.tuning import clock, heat, search, whole
+from qcompile.tuning import clock, heat, proposals, search, whole
+from qcompile.tuning.fleet import Fleet
 from qcompile.tuning.proposals import Proposer
 from qcompile.tuning.tasks import Setting, tasks_of
 from tests.onnx_models import ModelBuilder
@@ -76,7 +78,7 @@ def test_tune_then_compile_then_resume(model, records, batches, succeeds, tmp_pa
     ("duel", "calls", "layers", "verdicts"),
     [
         (0.99, 0.8, 0.8, ["lost"]),
-        (0.8, 0.8, 1.1, ["won", "withdrawn"]),
+        (0.8, 0.8, 0.995, ["won", "withdrawn"]),
         (0.8, 1.1, 0.8, ["won", "withdrawn"]),
     ],
 )
@@ -90,6 +92,31 @@ def test_a_gain_that_does_not_hold_is_not_used(
     assert [line["outcome"] for line in lines_of(records, "won", "lost", "withdrawn")] == verdicts
     assert report.speedup == 1
     assert not any(layer.winner for layer in report.layers)
+
+
+def test_the_baseline_is_what_compile_gives_without_records(model, records, batches, monkeypatch):
+    """Even on one core, whose count the defaults are not balanced for."""
+    counts, start = [], Program.__init__
+
+    def noting(self, *arguments, **named):
+        start(self, *arguments, **named)
+        counts.append(self.threads)
+
+    def greet(self, profile, _):
+        greeting = real_greet(self, profile, 1)
+        counts.clear()
+        return greeting
+
+    real_greet = Fleet.greet
+    monkeypatch.setattr(Fleet, "greet", greet)
+    monkeypatch.setattr(Program, "__init__", noting)
+    monkeypatch.setattr(proposals, "defaults_elsewhere", lambda _: [])
+    batches(1)
+    dictate_layer_times(monkeypatch, 0.5, 0.8)
+    dictate_model_times(monkeypatch, 0.8, 0.8)
+    assert qcompile.tune(model, records).threads == 1
+    assert qcompile.compile(model, records.with_name("m.so"), records=records).records.used
+    assert set(counts) == {DEFAULT_THREADS}
 
 
 def test_a_run_ends_when_its_budget_is_spent(model, records, batches, monkeypatch):
@@ -168,7 +195,7 @@ def test_a_wrong_profile_still_proposes_the_right_ones_default(tmp_path):
     wrong = replace(right, vector_registers=8, l1_bytes=4096, l2_bytes=16384)
     module, _ = convolution(np.random.default_rng(0), (1, 28, 28), 64, 64)
     (best,), (misled,) = (
-        tasks_of([fuse(module, target)], Setting(target, 1, tmp_path / "unused"), [])
+        tasks_of([fuse(module, target)], Setting(target, 1, 1, tmp_path / "unused"), [])
         for target in (right, wrong)
     )
     assert best.default != misled.default
