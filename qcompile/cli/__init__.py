@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from qcompile.cli import bench, compile, inspect, quantize, run, targets, tune, verify
-from qcompile.cli.common import CommandError
 from qcompile.errors import CompileError, DeviceError, InputError, VerifyError, one_line
 from qcompile.runtime import LoadError
 
@@ -43,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="qcompile: %(message)s")
     try:
         return COMMANDS[options.command].execute(options) or 0
-    except (CommandError, CompileError, DeviceError, InputError, LoadError, VerifyError) as error:
+    except (CompileError, DeviceError, InputError, LoadError, VerifyError) as error:
         print(f"qcompile: {one_line(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

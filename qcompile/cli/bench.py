@@ -2,8 +2,8 @@
 
 import argparse
 
-from qcompile.cli.common import add_json, add_library, blaming, show
-from qcompile.tools.bench import bench
+import qcompile
+from qcompile.cli.common import add_json, add_library, show
 
 EXAMPLE = "qcompile bench model.so --threads 2 --per-layer"
 
@@ -19,11 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    with blaming(options.library):
-        timing = bench(
-            options.library,
-            device=options.device,
-            threads=options.threads,
-            per_layer=options.per_layer,
-        )
+    timing = qcompile.bench(
+        options.library, device=options.device, threads=options.threads, per_layer=options.per_layer
+    )
     show(timing, options)

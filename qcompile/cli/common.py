@@ -2,18 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from qcompile.runtime import MOST_THREADS
 from qcompile.tools.pictures import RESIZINGS, Preprocessing
-
-
-class CommandError(Exception):
-    """A failure that is the user's to fix. The message names the cause."""
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -107,15 +101,6 @@ def add_preprocessing(parser: argparse.ArgumentParser) -> None:
 
 def preprocessing_of(options: argparse.Namespace) -> Preprocessing:
     return Preprocessing(**{f.name: getattr(options, f.name) for f in fields(Preprocessing)})
-
-
-@contextmanager
-def blaming(culprit: Path) -> Iterator[None]:
-    """`culprit` is the file to name if a model refuses its inputs."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise CommandError(f"{culprit}: {error}") from None
 
 
 def _thread_count(text: str) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from qcompile.devices import LoadedModel, Peak, open_device, random_inputs
+from qcompile.errors import InputError
 from qcompile.layers import Layer, read_layers
 from qcompile.runtime import Port
 
@@ -103,10 +104,13 @@ def bench(
         model = where.load(library, threads)
         layers = read_layers(library)[model.level] if per_layer else [[] for _ in model.variants]
         peaks = _Peaks(model, measured=per_layer and not where.emulated)
-        variants = tuple(
-            _time_variant(model, ports, own, peaks, where.emulated)
-            for (ports, _), own in zip(model.variants, layers)
-        )
+        try:
+            variants = tuple(
+                _time_variant(model, ports, own, peaks, where.emulated)
+                for (ports, _), own in zip(model.variants, layers)
+            )
+        except ValueError as error:
+            raise InputError(f"{library} refuses random inputs: {error}") from None
         return Timing(
             library=str(library),
             device=where.name,

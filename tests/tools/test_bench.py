@@ -78,3 +78,12 @@ def test_through_a_runner(model, tmp_path, target):
     with open_device(device) as opened:
         loaded = opened.load(path)
         assert all(loaded.peak(what, 4096) > 0 for what in Peak)
+
+
+def test_a_model_that_refuses_random_inputs_is_named(tmp_path):
+    b = ModelBuilder()
+    beyond = b.node("Add", b.input("ids", [4], "int64"), np.int64(9))
+    model = b.save(tmp_path / "m.onnx", b.node("Gather", np.float32([1, 2]), beyond))
+    qcompile.compile(model, tmp_path / "m.so")
+    with pytest.raises(qcompile.InputError, match=r"m\.so refuses random inputs: an index"):
+        qcompile.bench(tmp_path / "m.so")

@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from qcompile.errors import one_line
-from qcompile.text import in_bytes
+from qcompile.text import counted, in_bytes
 from qcompile.tools.bench import LayerTiming, Timing, VariantTiming
 from qcompile.tools.verify.results import LayerCheck, LayerError, Verification, badness, size_of
 
@@ -51,8 +51,8 @@ def render_page(result: Verification, timing: Timing, covered: Mapping[str, Sequ
         rows = [row(f"layer-{number}-{i}", each) for i, each in enumerate(variant.layers, 1)]
         sections.append(_section(variant, rows, result, len(timing.variants) > 1))
     setting = (
-        f"On {timing.device} with {timing.level} kernels and {timing.threads} "
-        f"thread{'s' * (timing.threads > 1)}, against {result.model} in {result.runtime}, "
+        f"On {timing.device} with {timing.level} kernels and "
+        f"{counted(timing.threads, 'thread')}, against {result.model} in {result.runtime}, "
         f"on {result.inputs}.{' The CPU is emulated, so times mean nothing.' * timing.emulated}"
     )
     verdict = result.verdict[0].upper() + result.verdict[1:]
