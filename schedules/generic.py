@@ -28,6 +28,7 @@ from qcompile.targets import Target
 # Below this many vector operations, waking a second thread costs more than it saves.
 _PARALLEL_VECTORS = 2048
 _ENOUGH_TASKS = 32
+_UNROLLED_TERMS = 32
 # Last axes with fewer elements than this are unrolled, and the axis before them takes the lanes.
 FEWEST_LANES = 4
 # The `_operations` that repay splitting a row into planes, and those that need more lanes.
@@ -220,6 +221,9 @@ def schedule_block(
         sch.reorder(*reduced, along, *short)
         start = sch.decompose_reduction(block, reduced[0])
         vectorize(sch, sch.get_loops(start)[axis - rank], lanes, runs_on=merges)
+        # LLVM unrolls too late to drop each term's store, a slow masked one for a maximum.
+        if len(reduced) == 1 and _work(sch, reduced) <= _UNROLLED_TERMS:
+            sch.unroll(reduced[0])
     for loop in () if merges else short:
         sch.unroll(loop)
     vectorize(sch, along, lanes, cuts, runs_on=merges)
