@@ -6,8 +6,8 @@ summed. The file holds the weights as they were, and one byte for the order of 1
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -36,6 +36,8 @@ from qcompile.schedules.x86.tables import shuffle_bytes
 _FEWEST_TERMS = 32
 # Terms that stand apart may add this share to the products, and are gathered by unrolled code.
 _MOST_GROWTH, _MOST_APART = 1 / 8, 16
+# The widest tile that fits the registers, where those hold the codes and the weights pass through.
+_WIDE_PIXELS, _WIDE_VECTORS = 2, 4
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
@@ -48,20 +50,34 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     weights = problem.known_weights(Operands(problem, dots[0]).centers_weights)
     if weights is None:
         return Declined("its weights are not constants")
-    for dot in dots:
-        operands = Operands(problem, dot)
-        space = tilings_of(operands, program)
-        channels = channels_of(operands, space.default)
-        most = min(_MOST_APART, int(terms * _MOST_GROWTH) // dot.short_terms)
-        if orders := find_orders(_by_panel(weights, channels), dot.short_terms, most):
-            tiling = program.choose(_no_wider(space))
-            if (other := channels_of(operands, tiling)) != channels:
-                orders = find_orders(_by_panel(weights, other), dot.short_terms, terms)
-            assert orders is not None
-            return _Shuffled(
-                group, program, operands, tiling, start_of(group, operands), orders
-            ).lower()
+    for operands in (Operands(problem, dot) for dot in dots):
+        short_terms = operands.dot.short_terms
+        for space, growth in _attempts(operands, program):
+            channels = channels_of(operands, space.default)
+            most = min(_MOST_APART, int(terms * growth) // short_terms)
+            if orders := find_orders(_by_panel(weights, channels), short_terms, most):
+                tiling = program.choose(_no_wider(space))
+                if (other := channels_of(operands, tiling)) != channels:
+                    orders = find_orders(_by_panel(weights, other), short_terms, terms)
+                assert orders is not None
+                start = start_of(group, operands)
+                return _Shuffled(group, program, operands, tiling, start, orders).lower()
     return Declined("its weights are too large")
+
+
+def _attempts(operands: Operands, program: Program) -> Iterator[tuple[Space[Tiling], float]]:
+    """Tilings, each with the growth that it is worth.
+
+    A wider panel needs fewer shuffles, which counts where the products are cheapest, but has fewer
+    safe orders.
+    """
+    space, panel = tilings_of(operands, program), _WIDE_VECTORS * operands.dot.lanes
+    usual, outputs = space.default, operands.problem.geometry.group_outputs
+    narrower = usual.vectors < _WIDE_VECTORS and usual.pixels > _WIDE_PIXELS
+    if operands.dot.words > 1 and narrower and outputs % panel == 0:
+        wide = replace(usual, pixels=_WIDE_PIXELS, vectors=_WIDE_VECTORS, block=panel)
+        yield replace(space, ranked=[wide, *space.ranked]), _MOST_GROWTH / 4
+    yield space, _MOST_GROWTH
 
 
 def _no_wider(space: Space[Tiling]) -> Space[Tiling]:

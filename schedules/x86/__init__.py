@@ -30,7 +30,7 @@ def _pmaddwd(name: str, lanes: int, extension: str) -> Dot:
 
 
 def _pmaddubsw(name: str, lanes: int, words: int) -> Dot:
-    """Its 16-bit sums saturate, so `short_sums.py` first puts the terms in a safe order."""
+    """Its 16-bit sums saturate, so `short_sums` first puts the terms in a safe order."""
     pairs, widen = ("avx2.pmadd.ub.sw", "avx2") if lanes == 8 else ("ssse3.pmadd.ub.sw.128", "sse2")
 
     def products(*operands: ir.Expr) -> ir.Expr:

@@ -3,6 +3,7 @@ import pytest
 
 from qcompile import ops
 from qcompile.graph import constant
+from qcompile.schedules.kernel import Program
 from tests.schedules.harness import check, choose_at_random, runnable
 from tests.schedules.layers import of_arrays
 
@@ -61,6 +62,22 @@ def test_sums_of_bytes_are_exact(target, tmp_path):
     methods = [layer.method.lstrip("v").partition(".")[0].replace("+v", "+") for layer in layers]
     fours, twos = "pmaddubsw+paddw", "pmaddubsw"
     assert methods == [fours, fours, fours, fours, twos, twos, fours, twos, "pmaddwd"]
+
+
+def test_panels_are_wide_where_the_weights_allow(tmp_path, monkeypatch):
+    rng, choose, panels = np.random.default_rng(2), Program.choose, []
+
+    def noting(program, space):
+        panels.append(space.default.vectors)
+        return choose(program, space)
+
+    monkeypatch.setattr(Program, "choose", noting)
+    # Each half of the channels has safe orders, and the second problem has none for both.
+    easy, hard = trained(rng, 10, 64, 1, 1, 64), np.zeros((32, 1, 1, 64), np.int8)
+    for channel in range(32):
+        hard[channel, ..., np.array([0, 1 + channel % 8 + channel // 16 * 7])] = 100
+    check([convolution(rng, easy), convolution(rng, hard)], runnable(TARGETS[0]), tmp_path)
+    assert panels == [4, 2]
 
 
 def test_any_knobs_give_the_same_bits(tmp_path, monkeypatch):
