@@ -41,7 +41,7 @@ def dequantize(codes: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> relax.
 
 
 def requantize(sums: relax.Expr, multiplier: relax.Expr, zero: relax.Expr) -> relax.Call:
-    """saturate(even(f32(sums) * multiplier) + zero)"""
+    """saturate(even(f32(sums) * multiplier) + zero), where the sums may be floats already."""
     return call_op(REQUANTIZE, sums, multiplier, zero)
 
 
@@ -95,7 +95,7 @@ def _dequantize_type(codes: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> 
 def _requantize_type(
     sums: relax.Expr, scale: relax.Expr, zero: relax.Expr, **_: object
 ) -> tuple[Shape, str]:
-    expect_dtype("the input", sums, *SUMS)
+    expect_dtype("the input", sums, *SUMS, "float32")
     expect_dtype("the zero point", zero, *CODES)
     _check_parameters(sums, scale, zero)
     return shape_of(sums), dtype_of(zero)

@@ -80,7 +80,7 @@ def _quantized_pictures(function: relax.Function) -> set[relax.Var]:
     return {
         x
         for x in moved
-        if op_name(calls.get(x)) == ops.QUANTIZE
+        if op_name(calls.get(x)) in (ops.QUANTIZE, ops.REQUANTIZE)
         and calls.keys().isdisjoint(operands_of(calls[x]))
         and len(readers[x]) == 1
     }

@@ -5,6 +5,10 @@
 for bytes, and likewise for a difference or for one term. The integers are searched for, and kept
 only if they give the float result for every pair of codes. Scales that make exact ties have none.
 
+    quantize(x, s) == requantize(x, 1 / s)
+
+where s is a power of two, as quantizers for NPUs choose it: the reciprocal is then exact.
+
 A requantization whose multipliers are all below 1 is marked: its product always fits an int32.
 """
 
@@ -37,7 +41,8 @@ def shorten_roundings() -> tvm.transform.Pass:
 
 def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     if op_name(call) == ops.QUANTIZE and not graph.is_constant(call.args[0]):
-        return _in_integers(graph, call)
+        in_integers = _in_integers(graph, call)
+        return _by_reciprocal(call) if in_integers is None else in_integers
     if op_name(call) == ops.REQUANTIZE and dtype_of(call.args[0]) == "int32":
         multiplier = value_of(call.args[1])
         if multiplier is not None and (np.abs(multiplier) < _SHRINKS).all():
@@ -52,6 +57,13 @@ def _literals(scale: relax.Expr, zero: relax.Expr) -> tuple[np.ndarray, np.ndarr
     return (step, origin) if 2**-60 < abs(step) < 2**60 else None
 
 
+def _by_reciprocal(call: relax.Call) -> relax.Expr | None:
+    (real, _, zero), known = call.args, _literals(*call.args[1:])
+    if known is None or math.frexp(known[0])[0] != 0.5:
+        return None
+    return ops.requantize(real, constant(1 / known[0], "float32"), zero)
+
+
 def _in_integers(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     real, result = call.args[0], _literals(*call.args[1:])
     signs = _SIGNS.get(op_name(graph.producer(real)), (1,))
@@ -63,9 +75,8 @@ def _in_integers(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     reals = reduce(np.add, (s * dequantized(x, *known) for s, x, known in zip(signs, codes, given)))
     ratios = [sign * float(scale) / float(result[0]) for sign, (scale, _) in zip(signs, given)]
     # The most bits of fraction with which the total, before it saturates, fits an int32.
-    shift = 30 - math.floor(
-        math.log2(np.abs(reals).max() / abs(result[0]) + abs(int(result[1])) + 2)
-    )
+    largest = float(np.abs(reals).max()) / abs(float(result[0])) + abs(int(result[1])) + 2
+    shift = 30 - math.floor(math.log2(largest))
     if shift < 1 or not (found := _fit(codes, quantized(reals, *result), ratios, shift)):
         return None
     offset, *weights = (constant(np.int64(number).astype(np.int32)) for number in found)

@@ -76,7 +76,7 @@ IMAGE, WEIGHTS = u8(1, 4, 4, 6), s8(8, 3, 3, 6)
         (ops.quantize(f32(3), f32(), u8(1, 3)), r"the zero point has shape \[1, 3\]"),
         (ops.dequantize(u8(3), f32(), s8()), "the zero point is int8, but must be uint8"),
         (ops.dequantize(u8(3), i32(), u8()), "the scale is int32"),
-        (ops.requantize(u8(3), f32(), u8()), "must be int32 or int64"),
+        (ops.requantize(u8(3), f32(), u8()), "must be int32"),
         (ops.lookup(u8(3), u8(255)), r"must have \[256\]"),
         (ops.lookup(i32(3), u8(256)), "the input is int32"),
         (ops.conv2d(f32(1, 4, 4, 6), WEIGHTS, u8(), s8()), "the input is float32"),

@@ -32,7 +32,9 @@ def test_nearly_all_sums_go_to_integers_and_none_changes():
     assert sum(run_time_ops(result) == ["weighted_sum"] for result in results) >= 36
 
 
-@pytest.mark.parametrize("scales", [(0.5, 1, 1), (1e9, 1, 1e-3), (1, 1, 0), (np.inf, 1, 1)])
+@pytest.mark.parametrize(
+    "scales", [(1.5, 3, 3), (1e9, 1, 1e-3), (1e18, 1e18, 1e-18), (1, 1, 0), (np.inf, 1, 3)]
+)
 def test_ties_and_extreme_scales_keep_the_division(scales):
     module, inputs = every_pair("add", scales, (3, 4, 5), ["uint8"] * 3)
     assert "quantize" in run_time_ops(checked(shorten_roundings(), module, *inputs))
@@ -43,6 +45,23 @@ def test_a_change_of_scale_goes_to_integers():
     module = net.finish(net.q(net.real(256, scale=-0.0731), 0.0417, -3, "int8"))
     result = checked(shorten_roundings(), module, np.arange(256, dtype=np.uint8))
     assert run_time_ops(result) == ["weighted_sum"]
+
+
+def extreme_reals(scale):
+    """Ties, their neighbours, and all that is not an ordinary number."""
+    net, ties = Net(), np.arange(-300, 300, 0.5, np.float32) * np.float32(scale)
+    others = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-45, -1e-39, -0.0])
+    reals = np.r_[ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), others]
+    return net.finish(net.q(net.input("x", reals.shape, "float32"), scale, -3, "int8")), [reals]
+
+
+@pytest.mark.parametrize(
+    ("scale", "op"),
+    [(2**-7, "requantize"), (4, "requantize"), (0.75, "quantize"), (2**-140, "quantize")],
+)
+def test_only_an_exact_reciprocal_replaces_the_division(scale, op):
+    module, inputs = extreme_reals(scale)
+    assert run_time_ops(checked(shorten_roundings(), module, *inputs)) == [op]
 
 
 def extreme_sums(multiplier, zero):
@@ -63,4 +82,5 @@ def test_kernels_have_the_bits_of_the_long_forms(target, tmp_path):
     rng = np.random.default_rng(1)
     zeros = np.uint8(255), np.int8(-127), np.int16(32767)
     problems = [extreme_sums(by, zero) for by in (0.998, -0.5, 1.5) for zero in zeros]
+    problems += map(extreme_reals, (2**-7, 4))
     check([*problems, random_pair(rng), random_pair(rng)], runnable(target), tmp_path)
