@@ -27,7 +27,8 @@ def scalar_reason(group: Group, target: Target) -> str:
 
 def _is_float_arithmetic(var: relax.Var, call: relax.Call) -> bool:
     computes = is_elementwise(call) or op_name(call) in ("relax.sum", ops.SUM_POOL, ops.RESAMPLE)
-    return op_name(call) == ops.QUANTIZE or (computes and dtype_of(var) == "float32")
+    rounds = op_name(call) in (ops.QUANTIZE, ops.REQUANTIZE)
+    return (rounds or computes) and dtype_of(call.args[0] if rounds else var) == "float32"
 
 
 def _in_planes(group: Group, axis: int) -> bool:
