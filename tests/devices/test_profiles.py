@@ -3,6 +3,7 @@
 import platform
 
 import numpy as np
+import onnx
 import pytest
 
 import qcompile
@@ -68,7 +69,12 @@ def test_own_profiles_share_the_weights_and_keep_the_bits(tmp_path):
     family = "x86-64" if host.startswith("x86-64") else "aarch64"
     general = qcompile.compile(model, tmp_path / "general.so", target=family)
     assert ", ".join(level.name for level in find_target(family).levels) in str(general)
-    assert len({describe(r.library)["constant_bytes"] for r in (own, general)}) == 1
+    stored = map(onnx.numpy_helper.to_array, onnx.load(model).graph.initializer)
+    filters = [np.moveaxis(w, 1, -1).tobytes() for w in stored if w.ndim == 4]
+    assert [(tmp_path / "general.so").read_bytes().count(w) for w in filters] == [1, 1, 1]
+    # A level may add small tables, such as the orders of its 16-bit sums.
+    one, several = (describe(r.library)["constant_bytes"] for r in (own, general))
+    assert several - one < max(map(len, filters)) / 2
 
     first, second = qcompile.load(own.library), qcompile.load(general.library).context()
     assert (first.level, second.level) == ("my board", host)
