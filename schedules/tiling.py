@@ -23,6 +23,14 @@ _UNROLLED_STEPS = 8
 _PASSING = 2
 # Pixels whose addresses fit the general registers, where they are not evenly spaced.
 _ADDRESSES = 8
+# The cost of finding one of those addresses.
+_ADDRESSING = 8
+# Pixels of so many channels have cache lines of their own, which may all fall into one set.
+_SPREAD_INPUTS, _CACHE_WAYS = 32, 8
+# Sums of a panel that can wait in registers for the rest of their block, and the cost of one more.
+_WAITING_SUMS, _WAITING = 16, 0.3
+# That are stored in the time of one issue.
+_STORED_BYTES = 32
 # Below this, waking a second thread costs more than it saves.
 PARALLEL_COST = 8192
 # Of a register tile, on any CPU.
@@ -46,10 +54,16 @@ def imbalance(tasks: int, threads: int) -> float:
     return round_up(tasks, threads) / tasks
 
 
+def strips(width: int, target: Target) -> int:
+    """The vectors that finish so many bytes: whole ones, and then ever shorter ones."""
+    whole, rest = divmod(width, target.vector_bytes)
+    return whole + rest.bit_count()
+
+
 def block_cost(outputs: int, block: int, panel: int, vector_cost: float, target: Target) -> float:
     """One pixel's cost, where a vector of sums costs `vector_cost`."""
     lanes = target.vector_bytes // 4
-    finishing = 3 * math.ceil(block / lanes) + 3 * math.ceil(block / target.vector_bytes) + 2
+    finishing = 3 * math.ceil(block / lanes) + 3 * strips(block, target) + 2
     # A tile's sums should stay in the nearest cache, and leave most of it to the operands.
     spill = 1 + 0.02 * math.log2(max(1, block / max(panel, target.vector_bytes)))
     return outputs // block * (round_up(block, panel) / lanes * vector_cost + finishing) * spill
@@ -138,17 +152,37 @@ class _CostModel:
             pixel_cost, block = self.best_block(pixels, vectors)
             for rows in all_rows:
                 evenly_spaced = rows if geometry.columns == 1 else geometry.columns
-                if pixels <= _ADDRESSES or evenly_spaced % pixels == 0:
-                    yield from self.ways_to_share(pixels, vectors, block, rows, pixel_cost)
+                uneven = rows > 1 and evenly_spaced % pixels > 0
+                if pixels <= _ADDRESSES or not uneven:
+                    cost = pixel_cost + uneven * _ADDRESSING
+                    yield from self.ways_to_share(pixels, vectors, block, rows, cost)
 
     def best_block(self, pixels: int, vectors: int) -> tuple[float, int]:
         """The cost of one pixel with this register tile, and the block that gives it."""
         summing = self.steps * step_cost(self.dot, pixels, vectors, self.steps) + 1 + 4 / pixels
-        panel = vectors * self.dot.lanes
-        return min(
-            (block_cost(self.geometry.outputs, block, panel, summing, self.target), block)
-            for block in divisors(self.geometry.group_outputs)
-        )
+        if self.geometry.inputs >= _SPREAD_INPUTS:
+            evicting = 0.4 + 0.5 * self.steps / (pixels * vectors)
+            summing += evicting * max(0, pixels - _CACHE_WAYS)
+        panel, outputs = vectors * self.dot.lanes, self.geometry.outputs
+
+        def cost(block: int) -> float:
+            spilling = self.spilling(pixels, vectors, block) * outputs // block
+            return block_cost(outputs, block, panel, summing, self.target) + spilling
+
+        return min((cost(block), block) for block in divisors(self.geometry.group_outputs))
+
+    def spilling(self, pixels: int, vectors: int, block: int) -> float:
+        """For a pixel of a block: what LLVM carries from one panel to the next, beyond registers.
+
+        That is the sums and, if they are unrolled, their activations. Where a product takes several
+        instructions, those hide the stores.
+        """
+        if block <= vectors * self.dot.lanes or self.dot.held_words or self.dot.temporaries:
+            return 0
+        sums = _WAITING * block / self.dot.lanes * max(0, pixels * vectors - _WAITING_SUMS)
+        room = self.target.vector_registers - (pixels + 1) * vectors
+        words = max(0, self.steps - room / pixels) if self.steps <= _UNROLLED_STEPS else 0
+        return sums + words * self.target.vector_bytes / _STORED_BYTES
 
     def ways_to_share(
         self, pixels: int, vectors: int, block: int, rows: int, pixel_cost: float

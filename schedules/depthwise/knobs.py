@@ -9,7 +9,7 @@ from qcompile.schedules.dot import Dot
 from qcompile.schedules.knobs import BOTH, Space, by_cost
 from qcompile.schedules.loops import divisors, round_up
 from qcompile.schedules.problem import Geometry
-from qcompile.schedules.tiling import PARALLEL_COST, imbalance
+from qcompile.schedules.tiling import PARALLEL_COST, imbalance, strips
 from qcompile.targets import Target
 
 _MOST_COLUMNS = 8
@@ -99,10 +99,9 @@ class Rule:
         vectors = math.ceil(width / self.dot.lanes) * self.dot.registers
         # Columns share the loads of their words, unless they are several pixels wide.
         summing = vectors * (self.steps * (1 if pixels == 1 else 1.2) + 3)
-        whole, rest = divmod(width, size)
-        strips = whole + rest.bit_count()
+        finishing = 10 * strips(width, self.target)
         crowding = 1 + 0.05 * math.log2(max(1, width / size))
-        return self.geometry.outputs / width * (summing + 10 * strips) * crowding
+        return self.geometry.outputs / width * (summing + finishing) * crowding
 
     def products(self, width: int, columns: int) -> int:
         return math.ceil(width / self.dot.lanes) * columns * self.steps
