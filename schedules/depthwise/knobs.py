@@ -19,6 +19,8 @@ _OPERANDS = 4
 # More products than this keep their loops, which bounds the code's size.
 _UNROLLED_PRODUCTS = 200
 _WORD_COST = 5
+# To find a band and its edges, and to load its constants; the vectors of a block share it.
+_TASK_COST = 100
 # Low, since a layer that runs alone between threaded ones moves its data between cores twice.
 _PARALLEL_WORK = PARALLEL_COST // 4
 
@@ -137,6 +139,7 @@ class Rule:
             )
         # A row of words starts a stream through memory, which costs about two columns.
         span = words.height * columns * (self.steps + 5) + rows * (width + 2) * word
+        span += _TASK_COST * knobs.pixels / math.ceil(knobs.pixels * knobs.block / self.dot.lanes)
         tasks = geometry.images * math.ceil(geometry.rows / words.height) * spans * blocks
         balance = imbalance(tasks, self.threads if knobs.threaded else 1)
         return tasks * span * balance * (1 + 0.01 * words.height)
