@@ -25,7 +25,8 @@ TURN_SECONDS = 0.01
 PROFILE_SECONDS = 0.3
 COMPARISON_SECONDS = 2.5
 FEWEST_ROUNDS = 5
-# A win's layers take at most this share of their time, or half of all idle wins would pass.
+# A win's layers, and the model, take at most this share of their time, or half of all idle wins
+# would pass.
 _OF_DEFAULT = 0.99
 _PROFILE_TURNS = 3
 _SILENT_SECONDS = 10
@@ -75,7 +76,7 @@ class Whole:
             losses = np.median(layers[:, 1] - _OF_DEFAULT * layers[:, 0], axis=0)
             losers = [t for t, loss in zip(self._tasks, losses) if t.winner and loss > 0]
             again = bool(losers) and self._clock.left > (self._clock.elapsed - start) / 2
-            for task in losers if again or ratio < 1 else winners:
+            for task in losers if again or ratio < _OF_DEFAULT else winners:
                 task.withdraw("the whole model was no faster with it")
             if not again and any(task.winner for task in winners):
                 return Times(self.seconds, self.seconds * ratio)

@@ -80,6 +80,7 @@ def test_tune_then_compile_then_resume(model, records, batches, succeeds, tmp_pa
         (0.99, 0.8, 0.8, ["lost"]),
         (0.8, 0.8, 0.995, ["won", "withdrawn"]),
         (0.8, 1.1, 0.8, ["won", "withdrawn"]),
+        (0.8, 0.995, 0.8, ["won", "withdrawn"]),
     ],
 )
 def test_a_gain_that_does_not_hold_is_not_used(
