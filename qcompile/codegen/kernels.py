@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
-from qcompile.codegen.cache import cached, key_of, source_key
+from qcompile.cache import cached, key_of, source_key
 from qcompile.codegen.stages import Kernel, Launch, split_stages
 from qcompile.schedules.lowering import lowering
 from qcompile.targets import Target

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from qcompile.codegen.cache import cached, key_of
+from qcompile.cache import cached, key_of
 from qcompile.codegen.sources import C_FOLDER
 from qcompile.errors import CompileError
 from qcompile.files import temporary_folder

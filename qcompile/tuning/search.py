@@ -22,7 +22,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder import BuilderInput, BuilderResult, PyBuilder
 from tvm.s_tir.meta_schedule.runner import PyRunner, RunnerFuture, RunnerInput, RunnerResult
 
-from qcompile.codegen.cache import kept_in
+from qcompile.cache import kept_in
 from qcompile.errors import first_line
 from qcompile.records import Outcome
 from qcompile.schedules.knobs import Choice, UnfitError

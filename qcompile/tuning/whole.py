@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import tvm
 
-from qcompile.codegen.cache import kept_in
+from qcompile.cache import kept_in
 from qcompile.devices.runner import RunnerDevice
 from qcompile.errors import DeviceError
 from qcompile.passes.lower import lower_groups

@@ -155,6 +155,8 @@ class _Shuffled(Contraction):
 
         source = kernel.read(self._shuffles)(panel, position).astype("int32")
         shuffled = of(position // GROUP * GROUP + (source & GROUP - 1), source >= 0)
+        if not self.orders.apart.size:
+            return shuffled
         term = self._term_apart(kernel, panel, position)
         first = _short_sum(dot, position - geometry.terms)[1] == 0
         return te.if_then_else(

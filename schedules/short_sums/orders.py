@@ -5,13 +5,17 @@ negative ones to at least -128. Most weights are small, so among some random ord
 nearly always does that for all of a panel's channels.
 """
 
+import io
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
+from qcompile.cache import cached, key_of, source_key
+
 GROUP = 16  # terms that a byte shuffle can reach
 _MOST_WEIGHT = 128
+_SEARCHER = source_key(__name__)
 
 
 @cache
@@ -32,11 +36,8 @@ def find_orders(weights: np.ndarray, short_terms: int, most_apart: int) -> Order
     """For `weights` as [panel, channel, term], or None if too many terms would stand apart."""
     if len(weights) > 1 and find_orders(weights[:1], short_terms, most_apart) is None:
         return None  # which is soon known, and spares the long search of hopeless weights
-    panels, channels, terms = weights.shape
-    by_term = weights.reshape(panels, channels, -1, GROUP).transpose(3, 1, 0, 2)
-    groups = by_term.reshape(GROUP, channels, -1)
-    sizes = np.concatenate([groups, -groups], axis=1).clip(0)
-    chosen, unsafe = _best_candidates(sizes, short_terms)
+    panels, _, terms = weights.shape
+    chosen, unsafe = _remembered_search(weights, short_terms)
 
     # A sum that is still unsafe keeps only its first term.
     sums, group = np.nonzero(unsafe)
@@ -49,8 +50,23 @@ def find_orders(weights: np.ndarray, short_terms: int, most_apart: int) -> Order
     return Orders(chosen.reshape(panels, -1), np.array(apart, np.int32))
 
 
-def _best_candidates(sizes: np.ndarray, short_terms: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each group's candidate, and which of its sums are unsafe, from [term, channel, group]."""
+def _remembered_search(weights: np.ndarray, short_terms: int) -> tuple[np.ndarray, np.ndarray]:
+    def search() -> bytes:
+        np.save(file := io.BytesIO(), np.vstack(_best_candidates(weights, short_terms)))
+        return file.getvalue()
+
+    problem = repr((weights.shape, weights.dtype, short_terms)), weights.tobytes()
+    key = key_of(_SEARCHER, candidates().tobytes(), *problem)
+    found = np.load(io.BytesIO(cached(key, search)))
+    return found[0], found[1:]
+
+
+def _best_candidates(weights: np.ndarray, short_terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's candidate, and which of its sums are unsafe."""
+    panels, channels, _ = weights.shape
+    by_term = weights.reshape(panels, channels, -1, GROUP).transpose(3, 1, 0, 2)
+    groups = by_term.reshape(GROUP, channels, -1)
+    sizes = np.concatenate([groups, -groups], axis=1).clip(0)
     searching = np.arange(sizes.shape[-1])
     chosen = np.zeros(len(searching), np.uint8)
     unsafe = np.ones((GROUP // short_terms, len(searching)), bool)

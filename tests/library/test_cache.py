@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import qcompile
-from qcompile.codegen import cache, kernels
+from qcompile import cache
+from qcompile.codegen import kernels
 from tests.library.lowered import Lowered, affine, ramp, write
 from tests.library.programs import ROOT
 

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from qcompile import ops
+from qcompile import cache, ops
 from qcompile.graph import constant
 from qcompile.schedules.kernel import Program
+from qcompile.schedules.short_sums import orders
 from tests.schedules.harness import check, choose_at_random, runnable
 from tests.schedules.layers import of_arrays
 
@@ -84,3 +85,16 @@ def test_any_knobs_give_the_same_bits(tmp_path, monkeypatch):
     rng = np.random.default_rng(1)
     choose_at_random(rng, monkeypatch)
     check(problems(rng), runnable(TARGETS[0]), tmp_path)
+
+
+def test_orders_are_searched_once_for_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
+    weights = trained(np.random.default_rng(0), 20, 1, 16, 64).astype(np.int16)
+    first = orders.find_orders(weights, 2, 64)
+    monkeypatch.setattr(orders, "_best_candidates", None)
+    again = orders.find_orders(weights.copy(), 2, 64)
+    assert first.chosen.any()
+    assert np.array_equal(again.chosen, first.chosen)
+    weights[0, 3, 5] += 1
+    with pytest.raises(TypeError, match="not callable"):
+        orders.find_orders(weights, 2, 64)

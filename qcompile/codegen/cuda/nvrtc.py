@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 
-from qcompile.codegen.cache import cached, key_of, source_key
+from qcompile.cache import cached, key_of, source_key
 from qcompile.errors import CompileError
 
 PACKAGE = "nvidia-cuda-nvrtc-cu12"

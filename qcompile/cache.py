@@ -1,4 +1,4 @@
-"""Keeps built code on disk, from one compile to the next.
+"""Keeps built code, and the results of long searches, on disk from one compile to the next.
 
 An entry is a file that is named by the hash of all that its content depends on, and starts with a
 checksum. So entries never change or need a lock, and a damaged one is built again. The cache is
@@ -17,7 +17,7 @@ from pathlib import Path
 VARIABLE = "QCOMPILE_CACHE"
 MOST_BYTES = 2**27
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parent
 _CHECKSUM_BYTES = 32
 _OUR_FILE = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")  # an entry, or a draft of one
 
