@@ -152,6 +152,7 @@ class _CostModel:
             pixel_cost, block = self.best_block(pixels, vectors)
             for rows in all_rows:
                 evenly_spaced = rows if geometry.columns == 1 else geometry.columns
+                # In a band of one row only the last tile can be uneven, which costs little.
                 uneven = rows > 1 and evenly_spaced % pixels > 0
                 if pixels <= _ADDRESSES or not uneven:
                     cost = pixel_cost + uneven * _ADDRESSING

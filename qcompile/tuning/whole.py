@@ -67,7 +67,7 @@ class Whole:
         self.check_seconds = taken + max(COMPARISON_SECONDS, 4 * FEWEST_ROUNDS * self.seconds)
 
     def check(self) -> Times:
-        """Withdraws the wins that do not hold in the model, and all if it is still no faster."""
+        """Withdraws the wins that do not hold in the model, and all if it still gains too little."""
         while winners := [task for task in self._tasks if task.winner]:
             start = self._clock.elapsed
             calls, layers = self._measure([*self._defaults, *self._lowered(tuned=True)], self._race)
@@ -77,7 +77,7 @@ class Whole:
             losers = [t for t, loss in zip(self._tasks, losses) if t.winner and loss > 0]
             again = bool(losers) and self._clock.left > (self._clock.elapsed - start) / 2
             for task in losers if again or ratio < _OF_DEFAULT else winners:
-                task.withdraw("the whole model was no faster with it")
+                task.withdraw("it gained too little in the whole model")
             if not again and any(task.winner for task in winners):
                 return Times(self.seconds, self.seconds * ratio)
         return Times(self.seconds, self.seconds)
