@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 VARIABLE = "QCOMPILE_CACHE"
-MOST_BYTES = 2**27
+MOST_BYTES = 2**29
 
 _PACKAGE = Path(__file__).parent
 _CHECKSUM_BYTES = 32
@@ -48,20 +48,49 @@ def source_key(module: str) -> str:
     return key_of(*texts.values()) if texts else secrets.token_hex()
 
 
+def package_key() -> str:
+    """Stands for all of our code, the C runtime included. Take it at import, too."""
+    paths = sorted(
+        Path(folder, name)
+        for folder, _, names in os.walk(_PACKAGE, followlinks=True)
+        for name in names
+        if name.endswith((".py", ".c", ".h", ".in"))
+    )
+    has_source = _PACKAGE / "cache.py" in paths
+    return key_of(*map(Path.read_bytes, paths)) if has_source else secrets.token_hex()
+
+
+def is_on() -> bool:
+    return _folder() is not None
+
+
+def largest_entry() -> int:
+    """In bytes. A larger one would push out too many others."""
+    return MOST_BYTES // 4
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, or returned earlier for the same key."""
-    if (folder := _folder()) is None:
-        return build()
-    with suppress(OSError):
-        entry = (folder / key).read_bytes()
-        if entry[:_CHECKSUM_BYTES] == _checksum(key, data := entry[_CHECKSUM_BYTES:]):
-            with suppress(OSError):
-                os.utime(folder / key)
-            return data
-    data = build()
-    with suppress(OSError):
-        _store(folder, key, _checksum(key, data) + data)
+    if (data := find(key)) is None:
+        keep(key, data := build())
     return data
+
+
+def find(key: str) -> bytes | None:
+    if (folder := _folder()) is not None:
+        with suppress(OSError):
+            entry = (folder / key).read_bytes()
+            if entry[:_CHECKSUM_BYTES] == _checksum(key, data := entry[_CHECKSUM_BYTES:]):
+                with suppress(OSError):
+                    os.utime(folder / key)
+                return data
+    return None
+
+
+def keep(key: str, data: bytes) -> None:
+    if (folder := _folder()) is not None and len(data) <= largest_entry():
+        with suppress(OSError):
+            _store(folder, key, _checksum(key, data) + data)
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -10,6 +12,7 @@ import numpy as np
 import tvm
 
 from qcompile.codegen import check_profile, write_library
+from qcompile.codegen.sources import c_prefix
 from qcompile.dump import Dump
 from qcompile.errors import CompileError, located
 from qcompile.files import expect_unread, fingerprint
@@ -20,16 +23,17 @@ from qcompile.layers import Layer
 from qcompile.ops.fake_quantization import ROUNDINGS as FAKE_QUANT_ROUNDINGS
 from qcompile.passes.byte_types import prefer_bytes
 from qcompile.passes.fuse import fuse_groups
-from qcompile.passes.input_stats import input_stats_of
+from qcompile.passes.input_stats import InputStats, input_stats_of
 from qcompile.passes.lower import lower_groups
 from qcompile.passes.pipeline import optimize
 from qcompile.passes.rewrite import Refusal
 from qcompile.passes.short_roundings import shorten_roundings
-from qcompile.records import Record, choices_for, latest_threads, read_records
+from qcompile.records import choices_for, latest_threads, read_records
 from qcompile.report import RecordUse, Remark, Report, precision_of
+from qcompile.reuse import reuse_or_build
 from qcompile.schedules.instructions import best_byte_type
 from qcompile.schedules.knobs import Choices
-from qcompile.targets import Target, find_target
+from qcompile.targets import Profile, Target, find_target
 
 ROUNDINGS = ("fp32", "tflite")
 
@@ -76,48 +80,89 @@ def compile(
         raise CompileError("--strict asks for integers, which --dequantize removes")
     options = model_options(shapes, inputs, outputs, rounding, fake_quant, dequantize)
     known = [] if records is None else read_records(records)
-    count = threads or DEFAULT_THREADS  # records change only the layers that they won in
     choices = [
-        choices_for(known, t.name, threads or latest_threads(known, t.name) or count)
+        choices_for(known, t.name, threads or latest_threads(known, t.name) or DEFAULT_THREADS)
         for t in profile.levels
     ]
-
-    refusals: list[Refusal] = []
-    layers: list[Layer] = []
     with located(Path(model)):
         sources = read_model(model, options)
         stats = input_stats_of(signature_of(sources[0]), input_stats or {})
-        stats = stats if dequantize or input_stats else []
-        dumped, graphs, variants = Dump(None if dump is None else Path(dump)), [], []
-        for number, source in enumerate(sources):
-            with dumped.passes("graphs", number, source):
-                graphs.append(optimize(source, refusals, dequantize))
-        precision = precision_of(graphs, refusals)
-        if strict:
-            _refuse_float(precision.float_layers)
-        for level, chosen in zip(profile.levels, choices):
-            for number, graph in enumerate(graphs):
-                with dumped.passes(level.name, number):
-                    variants.append(lower(graph, level, count, layers, chosen))
-            dumped.kernels(level, variants[-len(graphs) :])
-        recorded = vars(options) | {"threads": threads, "source": fingerprint(Path(model))}
-        used = {layer.workload for layer in layers}
-        recorded["schedules"] = {
-            level.name: {"threads": count, "tuned": _as_data(own, used)}
-            for level, own in zip(profile.levels, choices)
-        }
-        recorded["input_stats"] = {each.name: [each.mean, each.std] for each in stats}
-        sizes = write_library(variants, profile, library, name=name, options=recorded)
+        request = _Request(
+            source=fingerprint(Path(model)),
+            options=options,
+            stats=stats if dequantize or input_stats else [],
+            strict=strict,
+            profile=profile,
+            threads=threads,
+            choices=choices,
+            runs=None if records is None else sorted({(r.target, r.threads) for r in known}),
+            prefix=c_prefix(name, library),
+        )
+        if dump is None:
+            build = partial(_build, sources, request, library, Dump(None))
+            report = reuse_or_build(sources, repr(request), library, build)
+        else:
+            report = _build(sources, request, library, Dump(Path(dump)), [])
+    return replace(report, seconds=time.perf_counter() - started)
 
+
+@dataclass(frozen=True)
+class _Request:
+    """All that a library and its report depend on, besides the graphs. It keys the cache."""
+
+    source: dict[str, object]
+    options: ModelOptions
+    stats: list[InputStats]
+    strict: bool
+    profile: Profile
+    threads: int | None
+    choices: list[Choices]  # for each level
+    runs: list[tuple[str, int]] | None  # the targets and thread counts of the records
+    prefix: str
+
+
+def _build(
+    sources: Sequence[tvm.IRModule],
+    request: _Request,
+    library: Path,
+    dump: Dump,
+    contents: list[bytes],
+) -> Report:
+    profile, choices = request.profile, request.choices
+    count = request.threads or DEFAULT_THREADS  # records change only the layers that they won in
+    refusals: list[Refusal] = []
+    layers: list[Layer] = []
+    graphs, variants = [], []
+    for number, source in enumerate(sources):
+        with dump.passes("graphs", number, source):
+            graphs.append(optimize(source, refusals, request.options.dequantize))
+    precision = precision_of(graphs, refusals)
+    if request.strict:
+        _refuse_float(precision.float_layers)
+    for level, chosen in zip(profile.levels, choices):
+        for number, graph in enumerate(graphs):
+            with dump.passes(level.name, number):
+                variants.append(lower(graph, level, count, layers, chosen))
+        dump.kernels(level, variants[-len(graphs) :])
+    recorded = vars(request.options) | {"threads": request.threads, "source": request.source}
+    used = {layer.workload for layer in layers}
+    recorded["schedules"] = {
+        level.name: {"threads": count, "tuned": _as_data(own, used)}
+        for level, own in zip(profile.levels, choices)
+    }
+    recorded["input_stats"] = {each.name: [each.mean, each.std] for each in request.stats}
+    sizes = write_library(
+        variants, profile, library, name=request.prefix, options=recorded, contents=contents
+    )
     return Report(
         library=str(library),
         header=str(library.with_suffix(".h")),
         target=profile.name,
         levels=tuple(level.name for level in profile.levels),
-        input_stats=tuple(stats),
+        input_stats=tuple(request.stats),
         scalar_layers=tuple(dict.fromkeys(Remark(k.tensor, k.scalar) for k in layers if k.scalar)),
-        records=None if records is None else _record_use(known, layers),
-        seconds=time.perf_counter() - started,
+        records=None if request.runs is None else _record_use(request.runs, layers),
+        seconds=0,
         caveat=profile.levels[0].caveat,
         **vars(precision),
         **vars(sizes),
@@ -175,9 +220,8 @@ def _as_data(choices: Choices, workloads: set[str]) -> dict[str, dict[str, objec
     }
 
 
-def _record_use(records: Sequence[Record], layers: Sequence[Layer]) -> RecordUse:
+def _record_use(runs: Sequence[tuple[str, int]], layers: Sequence[Layer]) -> RecordUse:
     used, unfit = (sum(layer.tuned is fitted for layer in layers) for fitted in (True, False))
-    runs = sorted({(record.target, record.threads) for record in records})
     return RecordUse(len(layers), used, unfit, tuple(runs))
 
 

@@ -11,9 +11,13 @@ from tests.onnx_models import corpus_file
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache of built code."""
+    """Tests neither read nor fill the user's cache.
+
+    Whole libraries stay out of it, since many tests alter the compiler while it runs.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QCOMPILE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("QCOMPILE_CACHE_LIBRARIES", "off")
         yield
 
 

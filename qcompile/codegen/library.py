@@ -1,11 +1,13 @@
 """Builds a library and its header from lowered modules."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 import tvm
 
@@ -42,48 +44,57 @@ def write_library(
     *,
     name: str | None = None,
     options: Mapping[str, object] | None = None,
+    contents: list[bytes] | None = None,
 ) -> Sizes:
     """Writes the library `path` and the header beside it, or leaves both as they were.
 
     `variants` has a module for each set of input shapes, for each of the target's levels in turn.
     Its `main` holds only calls of scheduled kernels, and reshapes. `name` is the prefix of the C
-    names. `options` is recorded in the library's description.
+    names. `options` is recorded in the library's description. The two files' bytes are appended
+    to `contents`.
     """
     path = Path(path)
-    if not path.name or path.suffix == ".h":
-        raise CompileError(f"{path}: a library needs a file name such as model.so")
     prefix = sources.c_prefix(name, path)
     constants: dict[bytes, Block] = {}
     count = len(variants) // len(target.levels)
     programs = [Program(variants[i : i + count], constants) for i in range(0, len(variants), count)]
     header = sources.header(programs[0], target, prefix).encode()
-    try:
-        with replacing(path, path.with_suffix(".h")) as (library_file, header_file):
-            with temporary_folder() as folder:
-                constant_bytes = _write_constants(constants, folder / "constants.bin")
-                with ThreadPoolExecutor(_build_threads()) as pool:
-                    write_objects = _BACKENDS[type(target.levels[0])]
-                    plans, objects = write_objects(programs, target, folder, pool)
-                described = sources.description(
-                    plans, constant_bytes, target, prefix, options or {}
-                )
-                (folder / "description.json").write_text(described)
-                layers = {plan.target.name: [run.layers for run in plan.runs] for plan in plans}
-                (folder / "layers.bin").write_bytes(encode_layers(layers))
-                (folder / "model.h").write_bytes(header)
-                (folder / "model.c").write_text(sources.tables(plans, target, prefix))
-                exports = [INTERFACE_SYMBOL, *sources.exported_names(prefix)]
-                library = toolchain.link(target.triple, ["model.c", *objects], exports, folder)
-            library_file.write(library)
-            header_file.write(header)
-    except OSError as error:
-        raise CompileError(f"cannot write {path}: {error.strerror}") from None
+    with library_files(path) as (library_file, header_file):
+        with temporary_folder() as folder:
+            constant_bytes = _write_constants(constants, folder / "constants.bin")
+            with ThreadPoolExecutor(_build_threads()) as pool:
+                write_objects = _BACKENDS[type(target.levels[0])]
+                plans, objects = write_objects(programs, target, folder, pool)
+            described = sources.description(plans, constant_bytes, target, prefix, options or {})
+            (folder / "description.json").write_text(described)
+            layers = {plan.target.name: [run.layers for run in plan.runs] for plan in plans}
+            (folder / "layers.bin").write_bytes(encode_layers(layers))
+            (folder / "model.h").write_bytes(header)
+            (folder / "model.c").write_text(sources.tables(plans, target, prefix))
+            exports = [INTERFACE_SYMBOL, *sources.exported_names(prefix)]
+            library = toolchain.link(target.triple, ["model.c", *objects], exports, folder)
+        library_file.write(library)
+        header_file.write(header)
+    if contents is not None:
+        contents += library, header
     return Sizes(
         library_bytes=len(library),
         arena_bytes=max(plan.arena_bytes + plan.thread_bytes for plan in plans),
         packed_bytes=max(plan.packed_bytes for plan in plans),
         kernels=sum(len(program.functions) for program in programs),
     )
+
+
+@contextmanager
+def library_files(path: Path) -> Iterator[list[BinaryIO]]:
+    """A library and its header, which replace any earlier ones once both are written."""
+    if not path.name or path.suffix == ".h":
+        raise CompileError(f"{path}: a library needs a file name such as model.so")
+    try:
+        with replacing(path, path.with_suffix(".h")) as files:
+            yield files
+    except OSError as error:
+        raise CompileError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _build_threads() -> int:

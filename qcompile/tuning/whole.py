@@ -67,7 +67,7 @@ class Whole:
         self.check_seconds = taken + max(COMPARISON_SECONDS, 4 * FEWEST_ROUNDS * self.seconds)
 
     def check(self) -> Times:
-        """Withdraws the wins that do not hold in the model, and all if it still gains too little."""
+        """Withdraws the wins that do not hold in the model, and all if it gains too little."""
         while winners := [task for task in self._tasks if task.winner]:
             start = self._clock.elapsed
             calls, layers = self._measure([*self._defaults, *self._lowered(tuned=True)], self._race)
