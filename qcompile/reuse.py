@@ -10,11 +10,14 @@ from dataclasses import asdict, replace
 from importlib.metadata import distributions
 from pathlib import Path
 
+import numpy as np
 import tvm
+from tvm import relax
+from tvm_ffi import structural_hash
 
 from qcompile import cache
 from qcompile.codegen.library import library_files
-from qcompile.graph import bindings_of, operands_of, value_of
+from qcompile.graph import bindings_of, operands_of, results_of, value_of
 from qcompile.report import Report
 
 VARIABLE = "QCOMPILE_CACHE_LIBRARIES"
@@ -35,11 +38,14 @@ def reuse_or_build(
 
     `request` stands for all that they and the report depend on, besides the graphs.
     """
-    wanted = cache.is_on() and os.environ.get(VARIABLE) != "off"
-    if not wanted or sum(map(_constant_bytes, sources)) > cache.largest_entry():
+    if not cache.is_on() or os.environ.get(VARIABLE) == "off":
         return build([])
-    # The graphs, since the hash of a model's file leaves out its external data.
-    key = cache.key_of(_COMPILER, request, *map(tvm.ir.save_json, sources))
+    constants = [array for source in sources for array in _constants_of(source["main"])]
+    if sum(array.nbytes for array in constants) > cache.largest_entry():
+        return build([])
+    # The hash of a model's file leaves out its external data. TVM's is too weak for weights.
+    structure = str(structural_hash(sources, skip_tensor_content=True))
+    key = cache.key_of(_COMPILER, request, structure, *(array.tobytes() for array in constants))
     if (entry := cache.find(key)) is not None:
         return _restore(entry, library)
     contents: list[bytes] = []
@@ -57,6 +63,7 @@ def _restore(entry: bytes, library: Path) -> Report:
     return replace(report, library=str(library), header=str(library.with_suffix(".h")))
 
 
-def _constant_bytes(module: tvm.IRModule) -> int:
-    operands = {x for _, value in bindings_of(module["main"]) for x in operands_of(value)}
-    return sum(array.nbytes for array in map(value_of, operands) if array is not None)
+def _constants_of(function: relax.Function) -> list[np.ndarray]:
+    operands = [x for _, value in bindings_of(function) for x in operands_of(value)]
+    arrays = map(value_of, dict.fromkeys([*operands, *results_of(function)]))
+    return [array for array in arrays if array is not None]

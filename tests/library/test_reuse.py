@@ -65,6 +65,16 @@ def test_new_external_data_gives_a_new_library():
         assert qcompile.load("m.so")(np.uint8([[1, 4]])).tolist() == [[5 * weight] * 2]
 
 
+def test_so_does_external_data_that_shapes_the_graph():
+    for shape in ([2, 3], [3, 2]):
+        b = ModelBuilder()
+        model = b.model(b.node("Reshape", b.input("x", [6], "uint8"), np.int64(shape)))
+        Path("w.bin").unlink()
+        onnx.save(model, "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+        qcompile.compile("m.onnx", "m.so")
+        assert list(qcompile.load("m.so")(np.zeros(6, "uint8")).shape) == shape
+
+
 def test_any_other_request_is_built_anew(builds):
     requests = [
         {},
