@@ -19,6 +19,8 @@ from qcompile.targets import Target
 _LATENCY = 10
 # Sums of so few steps are unrolled whole.
 _UNROLLED_STEPS = 8
+# From so many, a sum is worth four times the code.
+_LONG_STEPS = 32
 # Registers for weights that are used once, so that a load can run ahead of its use.
 _PASSING = 2
 # Pixels whose addresses fit the general registers, where they are not evenly spaced.
@@ -138,9 +140,12 @@ class _CostModel:
 
     @property
     def unroll(self) -> int:
-        """Where a product takes several instructions, those of the loop are worth saving too."""
-        long = self.steps > _UNROLLED_STEPS and self.steps % 2 == 0
-        return 2 if long and self.dot.temporaries and not self.dot.held_words else 1
+        """The loop's own instructions are worth saving, since Intel's cores share their ports."""
+        if self.dot.held_words or self.dot.pixels > 1:
+            return 1
+        if self.dot.temporaries:
+            return math.gcd(self.steps, 2) if self.steps > _UNROLLED_STEPS else 1
+        return math.gcd(self.steps, 4) if self.steps >= _LONG_STEPS else 1
 
     def fetch(self, size: int) -> float:
         """The cost of bringing that many bytes from beyond a core's own caches."""

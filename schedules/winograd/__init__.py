@@ -36,6 +36,8 @@ from qcompile.targets import Target
 
 # What a product of the direct method costs, with its loads and some reluctance to spend memory.
 _DIRECT_COST = 1.15
+# That arrive from beyond a core's caches in the time of one issue, between Intel's and AMD's rates.
+_STREAMED_BYTES = 8
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
@@ -53,6 +55,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     cost, space = patchings(geometry, dot, sizes, target, program.threads)
     if not space.ranked:
         return Declined("it is too small, or its sums could overflow")
+    cost += _streaming_cost(geometry, space.ranked[0].size, target)
     if program.knobs is None and cost > _direct_cost(geometry, dots[0], dot):
         return Declined("the direct method is faster")
 
@@ -74,6 +77,12 @@ def _direct_cost(geometry: Geometry, best: Dot, wide: Dot) -> float:
     return (
         _DIRECT_COST * vectors * geometry.terms / wide.depth * wide.per_register / best.per_register
     )
+
+
+def _streaming_cost(geometry: Geometry, size: int, target: Target) -> float:
+    """Transformed weights that outgrow the cache are used too briefly to hide their fetching."""
+    weight_bytes = BY_SIZE[size].span ** 2 * geometry.inputs * geometry.outputs * 2
+    return max(0, weight_bytes - target.l2_bytes) / _STREAMED_BYTES
 
 
 def _input_lanes(inputs: int, target: Target) -> int:

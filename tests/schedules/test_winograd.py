@@ -43,3 +43,10 @@ def test_tiles_shrink_where_a_factor_could_overflow(tmp_path):
 
     layers = check([problem(227), problem(228)], runnable("x86-64-avx2"), tmp_path)
     assert tile_sizes(layers) == [4, 2]
+
+
+@pytest.mark.parametrize(("target", "pays"), [("x86-64-avx512vnni", False), ("x86-64-avx2", True)])
+def test_few_tiles_of_many_weights_pay_only_without_byte_products(target, pays, tmp_path):
+    problem = convolution(np.random.default_rng(0), (1, 13, 15), 288, 256)
+    [size] = tile_sizes(check([problem], runnable(target), tmp_path))
+    assert (size > 1) == pays
