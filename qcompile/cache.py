@@ -130,6 +130,7 @@ def _store(folder: Path, key: str, entry: bytes) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = folder / f"{key}.{secrets.token_hex(8)}"
     try:
+        draft.touch(mode=0o600)  # it may hold weights
         draft.write_bytes(entry)
         draft.replace(folder / key)
     finally:

@@ -40,12 +40,11 @@ def reuse_or_build(
     """
     if not cache.is_on() or os.environ.get(VARIABLE) == "off":
         return build([])
-    constants = [array for source in sources for array in _constants_of(source["main"])]
-    if sum(array.nbytes for array in constants) > cache.largest_entry():
+    graphs = [source["main"] for source in sources]
+    if sum(map(_constant_bytes, graphs)) > cache.largest_entry():
         return build([])
-    # The hash of a model's file leaves out its external data. TVM's is too weak for weights.
-    structure = str(structural_hash(sources, skip_tensor_content=True))
-    key = cache.key_of(_COMPILER, request, structure, *(array.tobytes() for array in constants))
+    # The graphs, since the hash of a model's file leaves out its external data.
+    key = cache.key_of(_COMPILER, request, *map(_graph_key, graphs))
     if (entry := cache.find(key)) is not None:
         return _restore(entry, library)
     contents: list[bytes] = []
@@ -63,7 +62,19 @@ def _restore(entry: bytes, library: Path) -> Report:
     return replace(report, library=str(library), header=str(library.with_suffix(".h")))
 
 
-def _constants_of(function: relax.Function) -> list[np.ndarray]:
-    operands = [x for _, value in bindings_of(function) for x in operands_of(value)]
-    arrays = map(value_of, dict.fromkeys([*operands, *results_of(function)]))
-    return [array for array in arrays if array is not None]
+def _graph_key(graph: relax.Function) -> str:
+    """TVM's structural hash leaves out names, and is too weak for weights."""
+    names = [var.name for var, _ in bindings_of(graph)]
+    uses = _constant_uses(graph)
+    digests = {each: cache.key_of(np.asarray(value_of(each)).tobytes()) for each in set(uses)}
+    structure = structural_hash(graph, skip_tensor_content=True)
+    return cache.key_of(repr((structure, names, [digests[constant] for constant in uses])))
+
+
+def _constant_bytes(graph: relax.Function) -> int:
+    return sum(np.asarray(value_of(constant)).nbytes for constant in set(_constant_uses(graph)))
+
+
+def _constant_uses(graph: relax.Function) -> list[relax.Expr]:
+    operands = (x for _, value in bindings_of(graph) for x in operands_of(value))
+    return [x for x in (*operands, *results_of(graph)) if value_of(x) is not None]

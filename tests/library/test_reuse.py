@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_tensor_value_info
+from onnx.numpy_helper import from_array
 
 import qcompile
 from qcompile import cache, compiler, reuse
@@ -15,6 +17,7 @@ from tests.onnx_models import ModelBuilder
 from tests.tuning.test_records import line
 
 NAME = 'a "b"\n\\猫'
+FLOAT, OPSET = onnx.TensorProto.FLOAT, make_opsetid("", 21)
 
 
 def save(weight=2.0):
@@ -22,7 +25,10 @@ def save(weight=2.0):
     b = ModelBuilder()
     codes = b.input(NAME, [1, 2], "uint8")
     x = b.node("DequantizeLinear", codes, 1.0, np.uint8(0))
-    model = b.model(b.node("MatMul", x, np.full((2, 2), weight, "float32")))
+    save_external(b.model(b.node("MatMul", x, np.full((2, 2), weight, "float32"))))
+
+
+def save_external(model):
     Path("w.bin").unlink(missing_ok=True)
     onnx.save(model, "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
 
@@ -68,11 +74,38 @@ def test_new_external_data_gives_a_new_library():
 def test_so_does_external_data_that_shapes_the_graph():
     for shape in ([2, 3], [3, 2]):
         b = ModelBuilder()
-        model = b.model(b.node("Reshape", b.input("x", [6], "uint8"), np.int64(shape)))
-        Path("w.bin").unlink()
-        onnx.save(model, "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+        save_external(b.model(b.node("Reshape", b.input("x", [6], "uint8"), np.int64(shape))))
         qcompile.compile("m.onnx", "m.so")
         assert list(qcompile.load("m.so")(np.zeros(6, "uint8")).shape) == shape
+
+
+def test_so_does_external_data_that_chooses_a_branch():
+    """The branches differ only in their names, and in which constant they read once more."""
+
+    def graph(nodes, inputs, output, constants=()):
+        *inputs, output = (make_tensor_value_info(n, FLOAT, [1, 1]) for n in (*inputs, output))
+        return make_graph(nodes, "graph", inputs, [output], constants)
+
+    def results(condition, read):
+        branches = {
+            f"{name}_branch": graph([make_node("MatMul", ["xab", w], [name])], [], name)
+            for name, w in zip(("then", "else"), read)
+        }
+        nodes = [make_node("Mul", ["x", "a"], ["xa"]), make_node("Mul", ["xa", "b"], ["xab"])]
+        nodes.append(make_node("If", ["c"], ["y"], **branches))
+        values = {"a": np.float32([[2]]), "b": np.float32([[3]]), "c": np.array(condition)}
+        constants = [from_array(value, name) for name, value in values.items()]
+        save_external(make_model(graph(nodes, ["x"], "y", constants), opset_imports=[OPSET]))
+        [layer] = qcompile.compile("m.onnx", "m.so").float_layers
+        return layer.tensor, qcompile.load("m.so")(np.float32([[1]])).item()
+
+    assert [results(c, "ab") for c in (True, False)] == [("then", 12), ("else", 18)]
+    assert [results(c, "aa") for c in (True, False)] == [("then", 12), ("else", 12)]
+
+
+def test_entries_are_private():
+    qcompile.compile("m.onnx", "m.so")
+    assert {entry.stat().st_mode & 0o077 for entry in Path("cache").iterdir()} == {0}
 
 
 def test_any_other_request_is_built_anew(builds):
