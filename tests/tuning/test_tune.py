@@ -178,6 +178,8 @@ def test_ctrl_c_leaves_records_and_nothing_else(model, records, tmp_path):
         env=os.environ | {"TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,
         start_new_session=True,
+        # A shell's background jobs inherit an ignored Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         while process.poll() is None and not (records.exists() and records.stat().st_size):
             time.sleep(0.02)
