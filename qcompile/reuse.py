@@ -41,10 +41,11 @@ def reuse_or_build(
     if not cache.is_on() or os.environ.get(VARIABLE) == "off":
         return build([])
     graphs = [source["main"] for source in sources]
-    if sum(map(_constant_bytes, graphs)) > cache.largest_entry():
+    uses = [_constant_uses(graph) for graph in graphs]
+    if sum(map(_constant_bytes, uses)) > cache.largest_entry():
         return build([])
     # The graphs, since the hash of a model's file leaves out its external data.
-    key = cache.key_of(_COMPILER, request, *map(_graph_key, graphs))
+    key = cache.key_of(_COMPILER, request, *map(_graph_key, graphs, uses))
     if (entry := cache.find(key)) is not None:
         return _restore(entry, library)
     contents: list[bytes] = []
@@ -62,17 +63,16 @@ def _restore(entry: bytes, library: Path) -> Report:
     return replace(report, library=str(library), header=str(library.with_suffix(".h")))
 
 
-def _graph_key(graph: relax.Function) -> str:
+def _graph_key(graph: relax.Function, uses: Sequence[relax.Expr]) -> str:
     """TVM's structural hash leaves out names, and is too weak for weights."""
     names = [var.name for var, _ in bindings_of(graph)]
-    uses = _constant_uses(graph)
     digests = {each: cache.key_of(np.asarray(value_of(each)).tobytes()) for each in set(uses)}
     structure = structural_hash(graph, skip_tensor_content=True)
     return cache.key_of(repr((structure, names, [digests[constant] for constant in uses])))
 
 
-def _constant_bytes(graph: relax.Function) -> int:
-    return sum(np.asarray(value_of(constant)).nbytes for constant in set(_constant_uses(graph)))
+def _constant_bytes(uses: Sequence[relax.Expr]) -> int:
+    return sum(np.asarray(value_of(constant)).nbytes for constant in set(uses))
 
 
 def _constant_uses(graph: relax.Function) -> list[relax.Expr]:

@@ -29,14 +29,14 @@ from qcompile.schedules.packing import Channels
 from qcompile.schedules.prefetch import prefetch
 from qcompile.schedules.problem import Geometry, Problem, problem_of
 from qcompile.schedules.strips import vectorize
-from qcompile.schedules.winograd.patches import Knobs, patches_of, patchings
+from qcompile.schedules.winograd.patches import Knobs, patches_of, patchings, weight_bytes
 from qcompile.schedules.winograd.transforms import BY_SIZE, row_of
 from qcompile.schedules.winograd.weights import transformed_weights
 from qcompile.targets import Target
 
 # What a product of the direct method costs, with its loads and some reluctance to spend memory.
 _DIRECT_COST = 1.15
-# That arrive from beyond a core's caches in the time of one issue, between Intel's and AMD's rates.
+# That arrive from beyond a core's caches in the time of one issue; an estimate.
 _STREAMED_BYTES = 8
 
 
@@ -81,8 +81,7 @@ def _direct_cost(geometry: Geometry, best: Dot, wide: Dot) -> float:
 
 def _streaming_cost(geometry: Geometry, size: int, target: Target) -> float:
     """Transformed weights that outgrow the cache are used too briefly to hide their fetching."""
-    weight_bytes = BY_SIZE[size].span ** 2 * geometry.inputs * geometry.outputs * 2
-    return max(0, weight_bytes - target.l2_bytes) / _STREAMED_BYTES
+    return max(0, weight_bytes(geometry, size) - target.l2_bytes) / _STREAMED_BYTES
 
 
 def _input_lanes(inputs: int, target: Target) -> int:

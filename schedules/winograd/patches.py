@@ -48,6 +48,11 @@ def patches_of(geometry: Geometry, size: int, down: int, across: int) -> tuple[i
     return geometry.images, math.ceil(rows), math.ceil(columns)
 
 
+def weight_bytes(geometry: Geometry, size: int) -> int:
+    """Of the transformed weights, for tiles of that size."""
+    return BY_SIZE[size].span ** 2 * geometry.inputs * geometry.outputs * 2
+
+
 @cache
 def patchings(
     geometry: Geometry, dot: Dot, sizes: tuple[int, ...], target: Target, threads: int
@@ -91,9 +96,8 @@ def _options(
         return
     steps = math.ceil(geometry.inputs / dot.depth)
     input_vectors = math.ceil(2 * geometry.inputs / target.vector_bytes / dot.registers)
-    weight_bytes = products * geometry.inputs * geometry.outputs * 2
     # Of one vector of weights, when the next patch needs it again.
-    fetch = 0.25 if weight_bytes <= target.l2_bytes / 2 else 2
+    fetch = 0.25 if weight_bytes(geometry, size) <= target.l2_bytes / 2 else 2
 
     @cache
     def best_tile(count: int) -> tuple[float, int, int, int]:
