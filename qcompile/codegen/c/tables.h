@@ -120,10 +120,15 @@ typedef struct {
   qc_copies first, entries, stacks, following;
 } qc_nested;
 
+/* Which threads may work on a step; `StepThreads` in plan/steps.py. */
+enum qc_step_threads { QC_ALL_THREADS, QC_FAST_THREADS, QC_ONE_THREAD };
+
 typedef struct {
   qc_stage *stage;
   int32_t extent; /* a qc_size */
-  int32_t round, buffer_count;
+  int32_t round;
+  int32_t threads; /* a qc_step_threads */
+  int32_t buffer_count;
   const qc_place *buffers;
   const qc_depth_first *depth_first;
   const qc_count *count; /* if set, the step only binds this */

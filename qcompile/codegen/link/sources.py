@@ -239,7 +239,7 @@ def _step(step: Step, variant: Variant | None, sizes: SizeTable) -> str:
     places = counted("qc_place", [place(block) for block in step.blocks])
     launch, group = step.launch, _depth_first(step.group) if step.group else "NULL"
     extent = sizes.reference(launch.extent)
-    return "\n    " + braces(launch.symbol, extent, launch.round, places, group)
+    return "\n    " + braces(launch.symbol, extent, launch.round, int(step.threads), places, group)
 
 
 def _depth_first(group: DepthFirstGroup) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from itertools import groupby
 
 from qcompile.codegen.plan.calls import Call, CallList, NestedRoutine
@@ -29,6 +30,14 @@ _SLOT_BYTES = 8
 _NO_LAUNCH = Launch("", 0, 0, (), ())
 
 
+class StepThreads(IntEnum):
+    """Which threads may work on a step. It changes no bit."""
+
+    ALL = 0
+    FAST = 1  # those on the fastest kind of core
+    ONE = 2
+
+
 @dataclass(frozen=True)
 class Step:
     launch: Launch
@@ -37,6 +46,7 @@ class Step:
     group: DepthFirstGroup | None = None  # set on a group's last step, which runs all of its steps
     binds: Binding | None = None  # set on a step that runs no stage
     nests: tuple[NestedRoutine, int] | None = None  # likewise, with the steps of its body
+    threads: StepThreads = StepThreads.ALL  # in a group, that of the last step counts
 
 
 @dataclass(frozen=True)

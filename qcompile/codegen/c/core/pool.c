@@ -160,6 +160,7 @@ static void *work(void *argument) {
   for (uint64_t ticket = 0; (ticket = await_ticket(pool, ticket)) != ticket_to_stop(pool);) {
     const qc_step *step = &qc_model.steps[ticket % qc_model.step_count];
     qc_job job = {ticket, step, (int32_t)qc_size_of(pool->sizes, step->extent)};
+    if (step->threads == QC_ONE_THREAD) continue;
     if (job.extent > 1 && (step->extent > 0 || current_ticket(pool) == ticket))
       help(pool, &job, (int)(self - pool->threads));
   }
@@ -185,7 +186,7 @@ void qc_pool_run_step(qc_pool *pool, int index, bool alone, int64_t *time) {
   qc_job job = {pool->first_ticket + index, step, (int32_t)qc_size_of(pool->sizes, step->extent)};
   if (job.extent < 1) return;
   if (time) pool->memory.step_time = time;
-  if (job.extent == 1 || alone || pool->count == 1)
+  if (job.extent == 1 || alone || pool->count == 1 || step->threads == QC_ONE_THREAD)
     return qc_run_iterations(&pool->memory, step, 0, (qc_range){0, job.extent}, false);
   publish(pool, job.ticket);
   help(pool, &job, 0);
