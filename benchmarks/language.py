@@ -40,8 +40,8 @@ WHISPER_LEAD = 2
 MOST_SIZE, MOST_MEMORY, MOST_SECONDS, MOST_PERPLEXITY = 1.05, 1.2, 90, 1.01
 
 _STATE = "--state=present.*=past_key_values.*"
-_ENCODER = ["--outputs=last_hidden_state", "--shape=input_features=1,80,3000"]
-_DECODER = [
+ENCODER_OPTIONS = ["--outputs=last_hidden_state", "--shape=input_features=1,80,3000"]
+DECODER_OPTIONS = [
     *(_STATE, "--outputs=logits", "--dim=decoder_sequence_length=1..4"),
     *("--dim=past_decoder_sequence_length=0..447", "--dim=encoder_sequence_length / 2=1500"),
     "--dim=encoder_sequence_length_out=1500",
@@ -79,6 +79,21 @@ def compiled(model: Path, library: Path, options: list[str]) -> float:
     return float(record.read_text())
 
 
+def decoder_shape(folder: Path) -> dict[str, int]:
+    return json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+
+
+def options_for(head_size: int) -> list[str]:
+    """How SmolLM2 is compiled."""
+    sizes = {
+        "kv_cache_dim": head_size,
+        "sequence_length": "1..256",
+        "past_sequence_length": f"0..{CONTEXT - 1}",
+        "total_sequence_length": f"1..{CONTEXT}",
+    }
+    return [_STATE, *(f"--dim={name}={size}" for name, size in sizes.items())]
+
+
 def bandwidth(threads: int) -> float:
     """The bytes that these threads read in a second, from a buffer that no cache holds."""
     parts, memchr = np.array_split(np.ones(2**29, np.uint8), threads), ctypes.CDLL(None).memchr
@@ -99,20 +114,13 @@ class LanguageRace:
         self.precision, self.gguf = precision, find(folders, GGUF[precision])
         folder = find(folders, f"smollm2_{precision}")
         self.model, self.library = folder / "model.onnx", libraries / f"{folder.name}.so"
-        shape = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+        shape = decoder_shape(folder)
         self.head_size = shape["head_size"]
         heads = shape["num_hidden_layers"] * shape["num_key_value_heads"]
         self.bytes_per_token = 2 * heads * self.head_size * 4
         tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
         self.text = tokenizer.encode(topics["execmodel"]).ids
-        sizes = {
-            "kv_cache_dim": self.head_size,
-            "sequence_length": "1..256",
-            "past_sequence_length": f"0..{CONTEXT - 1}",
-            "total_sequence_length": f"1..{CONTEXT}",
-        }
-        options = [_STATE, *(f"--dim={name}={size}" for name, size in sizes.items())]
-        self.compile_seconds = compiled(self.model, self.library, options)
+        self.compile_seconds = compiled(self.model, self.library, options_for(self.head_size))
 
     def _models(self, threads: int) -> list:
         return [
@@ -210,7 +218,7 @@ def whisper(
     """From the samples to the text, with examples/transcribe.py for both runtimes."""
     models = [find(folders, f"whisper_{half}_int8.onnx") for half in ("encoder", "decoder")]
     own = [libraries / f"{model.stem}.so" for model in models]
-    for job in zip(models, own, (_ENCODER, _DECODER), strict=True):
+    for job in zip(models, own, (ENCODER_OPTIONS, DECODER_OPTIONS), strict=True):
         compiled(*job)
     tokenizer = Tokenizer.from_file(find(folders, "whisper_tokenizer.json")).compile()
     holds = True

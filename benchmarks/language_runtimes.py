@@ -22,7 +22,7 @@ def _session(model: Path, threads: int):
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _inputs(tokens: list[int], cached: int) -> dict[str, np.ndarray]:
+def language_inputs(tokens: list[int], cached: int) -> dict[str, np.ndarray]:
     mask = np.ones((1, cached + len(tokens)), np.int64)
     return {"input_ids": np.array([tokens], np.int64), "attention_mask": mask}
 
@@ -36,7 +36,7 @@ class CompiledLanguageModel:
         self.cached = 0
 
     def feed(self, tokens: list[int]) -> np.ndarray:
-        logits = self._model.run(_inputs(tokens, self.cached))["logits"]
+        logits = self._model.run(language_inputs(tokens, self.cached))["logits"]
         self.cached += len(tokens)
         return logits[0]
 
@@ -61,7 +61,7 @@ class OnnxRuntimeLanguageModel:
         self.cached = 0
 
     def feed(self, tokens: list[int]) -> np.ndarray:
-        inputs = _inputs(tokens, self.cached)
+        inputs = language_inputs(tokens, self.cached)
         for name, array in inputs.items():
             self._binding.bind_cpu_input(name, array)
         logits = np.empty((1, len(tokens), self._vocabulary), np.float32)

@@ -65,6 +65,12 @@ def options_of(model: Path, arguments: argparse.Namespace) -> list[str]:
     return BENCHMARK_SET.get(model.name, [f"--shape={shape}" for shape in arguments.shape])
 
 
+def compile_once(model: Path, library: Path, options: list[str]) -> None:
+    if not library.exists():
+        command = [sys.executable, "-m", "qcompile", "compile", model, "-o", library, *options]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
 def compiled(arguments: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
     """Each model with its library. Another process compiles it, so TVM stays out of this one."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -72,9 +78,7 @@ def compiled(arguments: argparse.Namespace) -> Iterator[tuple[Path, Path]]:
         folder.mkdir(parents=True, exist_ok=True)
         for model in model_files(arguments.models):
             library = folder / f"{model.name}.so"
-            options = options_of(model, arguments)
-            words = ["compile", model, "-o", library, "--target", arguments.target, *options]
-            if not library.exists():
-                command = [sys.executable, "-m", "qcompile", *words]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            compile_once(
+                model, library, ["--target", arguments.target, *options_of(model, arguments)]
+            )
             yield model, library

@@ -55,13 +55,15 @@ TABLES = {
     ),
     "tensorflow-ops": "tensorflow_ops SCRATCH",
     "trained-graph": "trained_graph SCRATCH",
-    "arm-loops": "arm_loops --llvm-mca llvm-mca-22",
+    "arm": "arm FOLDER...",
+    "arm-cores": f"arm {_MOBILENET_TFLITE} --cores pi4 n2",
+    "arm-language": "arm FOLDER... --language smollm2 whisper",
     "recompile": f"recompile {_RESNET50}",
     "compile-time": "compile_time",
 }
 
 # These take `--libraries`, and so share what they compile.
-_SHARING = "language", "race", "published", "sizes", "startup", "tuning"
+_SHARING = "arm", "language", "race", "published", "sizes", "startup", "tuning"
 
 
 def expand(word: str, folders: list[Path], scratch: Path) -> list[str | Path]:

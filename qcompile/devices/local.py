@@ -15,10 +15,10 @@ class Local(Device):
     name = "local"
 
     def load(self, library: str | os.PathLike[str], threads: int | None = None) -> LoadedModel:
-        return _LocalModel(library, threads)
+        return LocalModel(library, threads)
 
 
-class _LocalModel(runtime.Model):
+class LocalModel(runtime.Model):
     def __init__(self, library: str | os.PathLike[str], threads: int | None) -> None:
         start = perf_counter()
         super().__init__(*runtime.open_library(library, threads))
@@ -35,29 +35,30 @@ class _LocalModel(runtime.Model):
     def time_steps(
         self, inputs: Mapping[str, np.ndarray], seconds: float, fewest: int
     ) -> np.ndarray:
-        arrays = [np.asarray(x, order="C") for x in self._library.signature.in_order(inputs)]
-        variant, interface = self._library.signature.variant_for(arrays), self._library.interface
+        call, steps = self.timed_call(inputs)
         rows: list[np.ndarray] = []
         deadline = perf_counter() + seconds
-        call: Callable[[int], object]
-        if variant.has_run_time_sizes:
-            call = partial(self._run_sized, variant, arrays)
-        else:
-            arrays += [np.empty(port.shape, port.dtype) for port in variant.outputs]
-            call = partial(
-                self._time_fixed_steps,
-                variant.index,
-                variant.pack(*(x.ctypes.data for x in arrays)),
-            )
         while perf_counter() < deadline or len(rows) < fewest:
-            rows.append(np.empty(interface.step_count(self._context, variant.index), np.int64))
+            rows.append(np.empty(steps, np.int64))
             call(rows[-1].ctypes.data)
         return np.array(rows) / 1e9
 
-    def _time_fixed_steps(self, variant: int, buffers: bytes, times: int) -> None:
-        error, interface = runtime.ErrorText(), self._library.interface
-        if status := interface.time_steps(self._context, variant, buffers, times, error):
-            raise runtime.call_error(status, error.value)
+    def timed_call(self, inputs: Mapping[str, np.ndarray]) -> tuple[Callable[[int], object], int]:
+        """A call that writes each step's nanoseconds to an address, and the number of steps."""
+        arrays = [np.asarray(x, order="C") for x in self._library.signature.in_order(inputs)]
+        variant = self._library.signature.variant_for(arrays)
+        steps = self._library.interface.step_count(self._context, variant.index)
+        if variant.has_run_time_sizes:
+            return partial(self._run_sized, variant, arrays), steps
+        arrays += [np.empty(port.shape, port.dtype) for port in variant.outputs]
+
+        def call(times: int) -> None:
+            buffers, error = variant.pack(*(x.ctypes.data for x in arrays)), runtime.ErrorText()
+            time_steps = self._library.interface.time_steps
+            if status := time_steps(self._context, variant.index, buffers, times, error):
+                raise runtime.call_error(status, error.value)
+
+        return call, steps
 
     def peak(self, what: Peak, buffer_bytes: int = 0) -> float:
         return float(self._library.interface.measure(self._context, what, buffer_bytes))

@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.arm_loops import hot_loop, kernel_assembly
 from qcompile import ops
 from qcompile.graph import constant
 from qcompile.ops import fixed_point
 from qcompile.targets import find_target
+from tests.schedules.assembly import hot_loop, kernel_assembly
 from tests.schedules.harness import check
 from tests.schedules.layers import convolution, of_arrays
 

@@ -3,10 +3,10 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.arm_loops import kernel_assembly
 from qcompile.codegen.cpu.kernels import write_kernel
 from qcompile.lowering.pipeline import lower
 from qcompile.targets import find_target
+from tests.schedules.assembly import kernel_assembly
 from tests.schedules.harness import check, choose_at_random, runnable
 from tests.schedules.layers import convolution
 from tests.schedules.test_random_problems import ROUNDS
