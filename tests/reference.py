@@ -189,6 +189,11 @@ def _rounding_shift(x, count):
     return _int32(_away(x / 2.0 ** (count & 31)))
 
 
+def _requantize(acc, multiplier, zero, magic=False, **_):
+    real = acc.view(np.float32) - np.float32(1.5 * 2**23) if magic else np.float32(acc)
+    return _to_quantized(real * multiplier, zero)
+
+
 def _requantize_fixed(acc, multiplier, shift, zero, *nudges):
     nudge = np.where(acc < 0, nudges[-1], nudges[0])
     return _to_quantized(((acc.astype(np.int64) * multiplier >> 30) + nudge) >> shift, zero)
@@ -458,7 +463,7 @@ OPS = {
         np.where(np.isnan(x), np.float32("nan"), x).astype(str(kind)).view(np.uint16)
     ),
     "qcompile.dequantize": _dequantize,
-    "qcompile.requantize": lambda acc, by, zero, **_: _to_quantized(np.float32(acc) * by, zero),
+    "qcompile.requantize": _requantize,
     "qcompile.hybrid_zero_point": _hybrid_zero_point,
     "qcompile.scale_by_product": lambda acc, a, b: np.float32(acc) * (a * b),
     "qcompile.fmod": np.fmod,

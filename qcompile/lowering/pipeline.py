@@ -4,6 +4,7 @@ import tvm
 
 from qcompile.layers import Layer
 from qcompile.lowering.byte_types import prefer_bytes
+from qcompile.lowering.float_conversions import avoid_conversions
 from qcompile.lowering.fuse import fuse_groups
 from qcompile.lowering.lower import lower_groups
 from qcompile.lowering.unroll_scans import unroll_scans
@@ -30,4 +31,7 @@ def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Prepares an optimized graph for the target, and fuses its ops into groups to schedule."""
     if isinstance(target, Gpu):
         graph = unroll_scans(graph)
-    return fuse_groups(shorten_roundings()(prefer_bytes(best_byte_type(target))(graph)))
+    graph = shorten_roundings()(prefer_bytes(best_byte_type(target))(graph))
+    if not isinstance(target, Gpu) and target.architecture != "x86_64":
+        graph = avoid_conversions()(graph)
+    return fuse_groups(graph)

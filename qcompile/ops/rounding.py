@@ -12,6 +12,7 @@ from tvm import ir, tirx
 # Adding this to a float below 2**22 in size leaves the nearest integer, ties to even, in the low
 # bits of the sum. Beyond that size the bits still grow with the value, so they saturate rightly.
 _MAGIC = np.float32(1.5 * 2**23)
+MAGIC_BITS, MAGIC_RANGE = int(_MAGIC.view(np.int32)), 2**22
 
 
 def f32(value: float) -> ir.Expr:
@@ -95,9 +96,10 @@ def smaller(a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 
 def saturate(wide: ir.Expr, dtype: str) -> ir.Expr:
-    """An int32 as the nearest value of a narrower type."""
+    """An integer as the nearest value of a narrower type."""
     limits = np.iinfo(dtype)
-    return tirx.Max(tirx.Min(wide, int(limits.max)), int(limits.min)).astype(dtype)
+    low, high = (tirx.const(int(end), scalar_type(wide)) for end in (limits.min, limits.max))
+    return tirx.Max(tirx.Min(wide, high), low).astype(dtype)
 
 
 def clamp(x: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
@@ -110,7 +112,7 @@ def nearest_int32(scaled: ir.Expr) -> ir.Expr:
     # The lower bound keeps the sum positive and catches NaN; it also keeps a product from fusing
     # with the sum.
     bits = tirx.reinterpret("int32", larger(f32(-(2**17)), scaled) + f32(float(_MAGIC)))
-    return bits - int(_MAGIC.view(np.int32))
+    return bits - MAGIC_BITS
 
 
 def to_quantized(scaled: ir.Expr, zero: ir.Expr) -> ir.Expr:
@@ -173,12 +175,28 @@ def dequantize(q: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
     return product(centered(q, zero).astype("float32"), scale)
 
 
-def requantize(acc: ir.Expr, multiplier: ir.Expr, zero: ir.Expr, shrinks: bool = False) -> ir.Expr:
+def requantize(
+    acc: ir.Expr,
+    multiplier: ir.Expr,
+    zero: ir.Expr,
+    shrinks: bool = False,
+    magic: bool = False,
+    fits_int16: bool = False,
+    even_zero: bool = False,
+) -> ir.Expr:
     """The `fp32` rounding of ONNX Runtime and XNNPACK: even(f32(acc) * multiplier) + zero.
 
-    If the multiplier `shrinks` an int32, the product needs no bounds before it is converted.
+    The flags are facts that allow fewer instructions. If the multiplier `shrinks` an int32, the
+    product needs no bounds before it is converted. With `magic`, `acc` holds `MAGIC_BITS` as well.
+    A product that `fits_int16` is rounded by an addition, which an `even_zero` can join without
+    moving the ties.
     """
-    scaled = acc.astype("float32") * multiplier
+    real = tirx.reinterpret("float32", acc) - f32(float(_MAGIC)) if magic else acc.astype("float32")
+    scaled = real * multiplier
+    if fits_int16:
+        addend = f32(float(_MAGIC)) + zero.astype("float32") if even_zero else f32(float(_MAGIC))
+        half = tirx.reinterpret("int32", fenced(scaled) + fenced(addend)).astype("int16")
+        return saturate(half if even_zero else half + zero.astype("int16"), scalar_type(zero))
     if not shrinks:
         return to_quantized(scaled, zero)
     nearest_integer = tirx.call_llvm_pure_intrin("int32", "llvm.lrint", scaled)

@@ -244,7 +244,8 @@ class Contraction:
         sch.reorder(*nest.outer, panel, *k_loops, nest.pixel, position, k)
         self.place_activations(sch, panel)
         sch.reverse_compute_at(acc, panel, preserve_unit_loops=True)
-        epilogue.attach_results(sch, result_count, nest.outer[-1], target)
+        in_registers = self.channels.panels == 1 and self.geometry.is_static and dot.held_words > 0
+        epilogue.attach_results(sch, result_count, nest.outer[-1], target, unrolled=in_registers)
         if needs_staging(self.operands):
             staging.schedule(sch, nest.tasks[-1] if tiling.banded else None, target)
         if tiling.threaded and all(extent_of(sch, loop) == 1 for loop in nest.outer):

@@ -33,6 +33,8 @@ _ALIASING_INPUTS, _CACHE_WAYS = 32, 8
 # How many of a panel's accumulators can wait in registers for the rest of their block, and the cost
 # of each further one.
 _WAITING_ACCUMULATORS, _WAITING = 16, 0.3
+# The cost on NEON of storing a register of accumulators, and loading it again for the epilogue.
+_THROUGH_MEMORY = 4
 # Bytes stored per issued instruction.
 _STORED_BYTES = 32
 # Below this cost, waking a second thread takes more time than it saves.
@@ -191,7 +193,11 @@ class ContractionCostModel:
         It spills the accumulators and, if the reduction is unrolled, the activations. Where a dot
         product takes several instructions, those hide the stores.
         """
-        if block <= vectors * self.dot.lanes or self.dot.held_words or self.dot.temporaries:
+        if block <= vectors * self.dot.lanes:
+            return 0
+        if self.dot.held_words:
+            return _THROUGH_MEMORY * block / (self.target.vector_bytes // 4)
+        if self.dot.temporaries:
             return 0
         acc = _WAITING * block / self.dot.lanes * max(0, pixels * vectors - _WAITING_ACCUMULATORS)
         room = self.target.vector_registers - (pixels + 1) * vectors

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from tvm import relax
+
+from qcompile import ops
+from qcompile.graph import attributes_of, constant
+from qcompile.lowering.float_conversions import avoid_conversions
+from qcompile.targets import find_target
+from tests.passes.graphs import Net, calls, checked, f32
+from tests.schedules.harness import check
+from tests.tiers import tiered
+
+
+def layer(depth, bias, multiplier, zero):
+    """A matmul whose inputs sweep each channel's accumulators from the lowest to the highest."""
+    net, weights = Net(), np.tile(np.int8([127, -128, 1, -1]), (depth, 4))
+    ones = np.arange(depth) < np.linspace(0, depth, 13)[:, None]
+    x = np.r_[ones * 255, np.arange(256)[:, None] * (np.arange(depth) == 0)].astype(np.uint8)
+    zeros = constant(0, "uint8"), constant(0, "int8")
+    acc = net.emit(ops.matmul(net.input("x", x.shape, "uint8"), constant(weights), *zeros))
+    acc = net.emit(relax.op.add(acc, constant(np.full(16, bias, np.int32))))
+    return net.finish(net.emit(ops.requantize(acc, f32(multiplier), constant(zero)))), [x]
+
+
+# Each layer, and whether it loses the conversion to float and the one back.
+CASES = {
+    "ties with an even zero point": ((1, -128, 0.5, np.int8(-2)), True, True),
+    "ties with an odd zero point": ((1, -128, 0.5, np.uint8(129)), True, True),
+    "a negative multiplier": ((8, 77, -0.013, np.int8(127)), True, True),
+    "saturated beyond the exact range": ((300, 5, 1e-4, np.int8(0)), True, True),
+    "not saturated there": ((300, 5, 2e-5, np.int8(0)), False, True),
+    "a product beyond int16": ((8, 5, 0.25, np.uint8(0)), True, False),
+    "beyond int16 only as a magic float": ((400, 5, 2.3e-3, np.int8(3)), True, False),
+    "a dead channel": ((8, 2**30, 2**-25, np.int8(0)), False, True),
+}
+
+
+@pytest.mark.parametrize(("arguments", "magic", "fits_int16"), CASES.values(), ids=CASES)
+def test_only_provably_needless_conversions_go(arguments, magic, fits_int16):
+    module, inputs = layer(*arguments)
+    (call,) = calls(checked(avoid_conversions(), module, *inputs), "requantize")
+    facts = attributes_of(call)
+    assert (bool(facts.get("magic")), bool(facts.get("fits_int16"))) == (magic, fits_int16)
+
+
+@pytest.mark.parametrize("target", tiered(["armv7", "aarch64-dotprod"], ["aarch64-dotprod"]))
+def test_kernels_have_the_bits_of_the_conversions(target, tmp_path):
+    check([layer(*arguments) for arguments, *_ in CASES.values()], find_target(target), tmp_path)
