@@ -2,7 +2,17 @@
 
 from qcompile import ops
 from qcompile.schedules.core.group import Group
-from qcompile.schedules.cuda import depthwise, dp4a, generic, min_max, rows, tensor_cores
+from qcompile.schedules.cuda import (
+    blockwise,
+    depthwise,
+    dp4a,
+    float_gemm,
+    generic,
+    min_max,
+    quantize_blocks,
+    rows,
+    tensor_cores,
+)
 from qcompile.targets import Target
 
 __all__ = ["TEMPLATES", "generic", "slow_reason"]
@@ -12,6 +22,9 @@ TEMPLATES = {
     "depthwise": depthwise.lower,
     "tensor_cores": tensor_cores.lower,
     "dp4a": dp4a.lower,
+    "float_gemm": float_gemm.lower,
+    "block_matmul": blockwise.lower,
+    "quantize_blocks": quantize_blocks.lower,
     "extremes": min_max.lower,
     "rows": rows.lower,
 }
@@ -19,10 +32,6 @@ TEMPLATES = {
 
 def slow_reason(group: Group, _: Target) -> str:
     """Why the group is slow, for the compile report; empty if it has a fast kernel."""
-    if group.op in (ops.FLOAT_CONV2D, ops.FLOAT_MATMUL):
-        return "it is a float convolution or matmul, with one thread for each result and no tiling"
-    if group.op == ops.BLOCK_MATMUL:
-        return "it has blockwise weights, with one thread for each result and no tiling"
     if group.op == ops.ATTENTION:
         return "it is attention, with the whole matrix of scores in memory and no tiling"
     if group.op in (ops.TOP_POSITIONS, ops.SUPPRESS, ops.SUPPRESS_EACH, ops.TRUE_POSITIONS):

@@ -1,7 +1,7 @@
-"""The template for integer depthwise convolutions.
+"""The template for depthwise convolutions, and float ones in groups with few outputs.
 
-A thread takes a word of four channels, where they allow it, over a run of adjacent columns. So it
-reads each weight once for the run, and adjacent threads read adjacent words.
+A thread takes a word, which is a float or up to four quantized channels, over a run of adjacent
+columns. So it reads each weight once for the run, and adjacent threads read adjacent words.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from functools import partial
 
 from tvm import ir, relax, s_tir, te, tirx
 
+from qcompile.graph import dims
 from qcompile.ops.registry import compute
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
@@ -23,6 +24,8 @@ from qcompile.schedules.tir.loops import round_up
 from qcompile.targets import Gpu
 
 _UNROLLED_TAPS = 25
+# Float groups with fewer outputs would leave most of a GEMM's tile empty.
+_FEWEST_GEMM_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -31,46 +34,64 @@ class CudaDepthwiseKnobs:
     unrolled: bool  # whether the loops over the window are unrolled
 
 
-def _space(geometry: Geometry, target: Gpu) -> Space[CudaDepthwiseKnobs]:
+def _space(geometry: Geometry, per_word: int, target: Gpu) -> Space[CudaDepthwiseKnobs]:
     """The search space. The default is the longest run that leaves the GPU enough threads."""
-    words = geometry.images * geometry.rows * geometry.columns * geometry.outputs // WORDS
-    runs = (n for n in (4, 2) if n <= geometry.columns and words >= n * target.resident_threads)
+    columns, taps = dims.typical(geometry.columns), int(geometry.reduction_length)
+    words = dims.typical(geometry.images * geometry.rows * geometry.outputs) * columns // per_word
+    runs = (n for n in (4, 2) if n <= columns and words >= n * target.resident_threads)
     free = {
-        "run": [n for n in (1, 2, 3, 4, 7, 8) if n <= geometry.columns],
-        "unrolled": BOTH if geometry.window.taps <= 2 * _UNROLLED_TAPS else (),
+        "run": [n for n in (1, 2, 3, 4, 7, 8) if n <= columns],
+        "unrolled": BOTH if taps <= 2 * _UNROLLED_TAPS else (),
     }
-    return Space([CudaDepthwiseKnobs(next(runs, 1), geometry.window.taps <= _UNROLLED_TAPS)], free)
+    return Space([CudaDepthwiseKnobs(next(runs, 1), taps <= _UNROLLED_TAPS)], free)
+
+
+def _suits(problem: Problem) -> bool:
+    geometry = problem.geometry
+    if geometry.is_depthwise:
+        return True
+    grouped = problem.is_float and geometry.groups > 1 and geometry.group_inputs > 0
+    return grouped and geometry.group_outputs < _FEWEST_GEMM_COLUMNS
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
     problem = problem_of(group)
-    if problem is None or problem.is_float or not problem.geometry.is_depthwise:
+    if problem is None or not _suits(problem):
         return Declined()
     geometry = problem.geometry
     assert isinstance(program.target, Gpu)
-    knobs = program.choose(_space(geometry, program.target))
-    lanes = WORDS if geometry.group_outputs == 1 and geometry.outputs % WORDS == 0 else 1
+    per_word = 1 if problem.is_float else WORDS
+    knobs = program.choose(_space(geometry, per_word, program.target))
+    lanes = per_word if geometry.group_outputs == 1 and geometry.outputs % WORDS == 0 else 1
     weights, kernel = _pack(group, program, problem), group.kernel(program, "depthwise")
     outputs = _declare(group, kernel, problem, weights, knobs.run, lanes)
     schedule = partial(_schedule, knobs, lanes, len(outputs))
     return Lowered(kernel.call(outputs, schedule, knobs), "depthwise")
 
 
+def _taps(geometry: Geometry) -> tuple[int, int]:
+    """The axes of the reduction: the window's rows, and its columns with their input channels."""
+    return geometry.window.size[0], geometry.window.size[1] * int(geometry.group_inputs)
+
+
 def _declare(
     group: Group, kernel: Kernel, problem: Problem, packed: relax.Expr, run: int, lanes: int
 ) -> list[te.Tensor]:
-    geometry, taps = problem.geometry, problem.geometry.window.size
+    geometry, taps = problem.geometry, _taps(problem.geometry)
     words = geometry.outputs // lanes
     shape = geometry.images, geometry.rows, round_up(geometry.columns, run), words
 
     def seen(*index: ir.Expr) -> ir.Expr:
         *pixel, word, r, s = index
-        at = *pixel, word * lanes // geometry.group_outputs
-        return _input_word(kernel, problem, at, (r, s), lanes)
+        depth = geometry.group_inputs
+        at = *pixel, word * lanes // geometry.group_outputs * depth + s % depth
+        return _input_word(kernel, problem, at, (r, s // depth), lanes)
 
     def accumulate(*index: ir.Expr) -> ir.Expr:
         *pixel, word, lane = index
         r, s = (te.reduce_axis((0, n)) for n in taps)
+        if problem.is_float:
+            return te.sum(inputs(*pixel, word, r, s) * weights(r, s, word, lane), [r, s])
         x = DP4A.part(inputs(*pixel, word, r, s), lane, problem.x_type)
         zero = problem.x_zero(kernel, 0).astype("int32")
         return te.sum((x - zero) * weights(r, s, word, lane), [r, s])
@@ -111,11 +132,12 @@ def _schedule(knobs: CudaDepthwiseKnobs, lanes: int, results: int, sch: s_tir.Sc
 
 
 def _pack(group: Group, program: Program, problem: Problem) -> relax.Expr:
-    """w - zw, as int32 [tap row, tap column, channel]."""
+    """w - zw, as int32 or float32: the two axes of `_taps`, and the output channel."""
     kernel, operands = group.kernel(program, "pack"), Operands(problem, DP4A)
+    depth = problem.geometry.group_inputs
     weights = compute(
-        (*problem.geometry.window.size, problem.geometry.outputs),
-        lambda r, s, channel: operands.centered_weight(kernel, 0, channel, r, s, 0),
+        (*_taps(problem.geometry), problem.geometry.outputs),
+        lambda r, s, c: operands.centered_weight(kernel, 0, c, r, s // depth, s % depth),
         "weights",
     )
     return kernel.call([weights], generic.schedule)[0]
@@ -133,5 +155,7 @@ def _input_word(
     )
     inside = tirx.all(row >= 0, row < geometry.height, column >= 0, column < geometry.width)
     xq = problem.x(kernel, image, row, column * geometry.inputs + channel)
+    if problem.is_float:
+        return te.if_then_else(inside, xq, problem.x_zero(kernel, 0))
     word = word_at(xq) if lanes > 1 else xq.astype("int32")
     return te.if_then_else(inside, word, DP4A.word([problem.x_zero(kernel, 0)] * lanes))

@@ -10,6 +10,7 @@ from qcompile.schedules.core.dot import Dot
 
 PIECE = 16  # bytes in a *piece*: the widest load, and the depth of a tensor core's tile
 WORDS = PIECE // 4
+TOP_BITS = 0x80808080 - 2**32  # flipping these takes 128 off each unsigned byte of a word
 
 
 def _pure(name: str, *arguments: ir.Expr) -> ir.Expr:

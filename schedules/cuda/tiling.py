@@ -8,7 +8,7 @@ from itertools import product, starmap
 from qcompile.schedules.core.knobs import Space
 from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
 from qcompile.schedules.cuda.matrices import GemmSizes, tiles
-from qcompile.schedules.cuda.threads import SHARED_BYTES, WARP
+from qcompile.schedules.cuda.threads import FETCH_CYCLES, SHARED_BYTES, WARP
 from qcompile.schedules.cuda.wmma import TILE
 from qcompile.targets import Gpu
 
@@ -16,7 +16,6 @@ from qcompile.targets import Gpu
 SKEW = 8
 
 # Round figures, which no measurement has refined yet.
-_FETCH_CYCLES = 600
 _BYTES_PER_CYCLE = 32  # from the L2 cache to one multiprocessor
 _PRODUCTS_PER_CYCLE = 2048
 _RESULTS_PER_CYCLE = 2
@@ -97,6 +96,6 @@ def tilings(sizes: GemmSizes, target: Gpu) -> Space[BlockTiling]:
         )
         indexing = (k_blocks + 2) * tiling.threads // WARP * _INDEXING_CYCLES
         work = blocks * (k_blocks * (fetching + multiplying) + indexing + epilogue)
-        return work + tiles(blocks, resident) * (k_blocks + 1) * _FETCH_CYCLES
+        return work + tiles(blocks, resident) * (k_blocks + 1) * FETCH_CYCLES
 
     return Space(sorted(all_tilings(), key=lambda t: (cycles(t), -t.threads, astuple(t))))

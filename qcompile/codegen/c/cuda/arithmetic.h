@@ -28,3 +28,12 @@ template <class T> __device__ inline void copy_16_bytes(int &to, const T &from) 
 __device__ inline void store_words(int &to, int a, int b, int c, int d) {
   *reinterpret_cast<int4 *>(&to) = int4{a, b, c, d};
 }
+
+/* Copies N adjacent words by one access. Both ends must be aligned to that many words. */
+template <int N, class To, class From>
+__device__ inline void copy_words(To &to, const From &from) {
+  struct alignas(4 * N) Words {
+    To at[N];
+  };
+  *reinterpret_cast<Words *>(&to) = *reinterpret_cast<const Words *>(&from);
+}
