@@ -35,7 +35,6 @@ def accumulator(size):
 def library(stand_in, tmp_path_factory):
     path, target = tmp_path_factory.mktemp("runtime") / "model.so", find_target(TARGET)
     write_library([lower(accumulator(n), target, 1, []) for n in (2, 300)], target, path)
-    stand_in.environment()
     return str(path)
 
 
