@@ -3,6 +3,7 @@
 from qcompile import ops
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.cuda import (
+    attention,
     blockwise,
     depthwise,
     dp4a,
@@ -10,6 +11,7 @@ from qcompile.schedules.cuda import (
     generic,
     min_max,
     quantize_blocks,
+    ranking,
     rows,
     tensor_cores,
 )
@@ -27,15 +29,13 @@ TEMPLATES = {
     "quantize_blocks": quantize_blocks.lower,
     "extremes": min_max.lower,
     "rows": rows.lower,
+    "attention": attention.lower,
+    "ranking": ranking.lower,
 }
 
 
 def slow_reason(group: Group, _: Target) -> str:
     """Why the group is slow, for the compile report; empty if it has a fast kernel."""
-    if group.op == ops.ATTENTION:
-        return "it is attention, with the whole matrix of scores in memory and no tiling"
-    if group.op in (ops.TOP_POSITIONS, ops.SUPPRESS, ops.SUPPRESS_EACH, ops.TRUE_POSITIONS):
-        return "it ranks elements, with one thread for each list"
     if group.op in (ops.SCATTER, ops.CUMULATE, ops.ALIGN_REGIONS):
         return "it has loops of its own, which few threads share"
     return ""

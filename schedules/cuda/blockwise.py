@@ -8,7 +8,6 @@ panel, and a thread one block of four of its columns.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
 
 from tvm import ir, te, tirx
 from tvm.script.ir_builder import tirx as T
@@ -26,11 +25,12 @@ from qcompile.schedules.cuda.gemm_knobs import GemmKnobs, gemm_space, is_tiled
 from qcompile.schedules.cuda.intrinsics import DP4A, TOP_BITS, WORDS
 from qcompile.schedules.cuda.matrices import GemmSizes
 from qcompile.schedules.cuda.ordered_sums import OrderedSums, threads_for
-from qcompile.schedules.cuda.register_tiles import StagedTile, ThreadTile, Words, k_blocks
+from qcompile.schedules.cuda.register_tiles import StagedTile, ThreadTile, k_blocks
 from qcompile.schedules.cuda.statements import (
     Buffers,
     Epilogue,
     Guarded,
+    Words,
     call_written,
     copy_words,
     expression,
@@ -64,7 +64,8 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         registers_suffice = knobs.thread_rows <= 4
         return knobs.across == PANEL and registers_suffice and (quantized or knobs.depth >= 32)
 
-    knobs = program.choose(gemm_space(sizes, blocks, cast(Gpu, program.target), fits))
+    assert isinstance(program.target, Gpu)
+    knobs = program.choose(gemm_space(sizes, blocks, program.target, fits))
     kernel, tiled = group.kernel(program, "block_matmul"), is_tiled(sizes)
     source = kernel.read(x, (sizes.rows, blocks, shape_of(x)[-1] if quantized else block))
     operands = _BlockOperands(bits, block, blocks, source, *map(kernel.read, group.operands[1:]))
@@ -76,7 +77,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         if tiled != 1:
             _write_rows(operands, sizes, knobs, epilogue, 1 - tiled)
 
-    outputs = call_written(kernel, Epilogue.types(group, sizes.rows), write)
+    outputs = call_written(kernel, Epilogue.types(group), write)
     return Lowered(outputs, "block_dp4a" if quantized else "block_floats")
 
 

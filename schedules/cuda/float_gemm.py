@@ -24,11 +24,12 @@ from qcompile.schedules.cuda.gemm_knobs import GemmKnobs, gemm_space, is_tiled
 from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.matrices import ImplicitGemm
 from qcompile.schedules.cuda.ordered_sums import SUMS, OrderedSums, threads_for
-from qcompile.schedules.cuda.register_tiles import StagedTile, ThreadTile, Words, k_blocks
+from qcompile.schedules.cuda.register_tiles import StagedTile, ThreadTile, k_blocks
 from qcompile.schedules.cuda.statements import (
     Buffers,
     Epilogue,
     Guarded,
+    Words,
     call_written,
     expression,
     grid,
@@ -59,8 +60,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         if tiled != 1:
             product.write_rows(1 - tiled)
 
-    types = Epilogue.types(group, gemm.view[0] * sizes.rows)
-    return Lowered(call_written(kernel, types, write), "float_gemm")
+    return Lowered(call_written(kernel, Epilogue.types(group), write), "float_gemm")
 
 
 def transposed_weights(group: Group, program: Program, gemm: ImplicitGemm) -> relax.Expr:

@@ -12,12 +12,11 @@ from itertools import product
 from qcompile.graph import Extent, dims
 from qcompile.schedules.core.knobs import Space
 from qcompile.schedules.cuda.matrices import GemmSizes, tiles
-from qcompile.schedules.cuda.ordered_sums import TERMS_PER_WARP
+from qcompile.schedules.cuda.ordered_sums import LOADERS, TURNS, loaders_and_turns
 from qcompile.schedules.cuda.threads import FETCH_CYCLES, SHARED_BYTES, WARP
 from qcompile.targets import Gpu
 
 _FEWEST_TILED_ROWS = 5
-_LOADERS, _TURNS = (1, 2, 4, 8), (1, 2, 4)
 _SCHEDULERS = 4  # of a multiprocessor; each issues one instruction in a cycle
 _FETCH_INSTRUCTIONS = 20  # for a piece, with its address
 _RESULT_INSTRUCTIONS = 15
@@ -89,11 +88,9 @@ def gemm_space(
     )
     if is_tiled(sizes) == 1:
         return Space(ranked)
-    warps = tiles(dims.typical(terms), TERMS_PER_WARP)
-    loaders = next((n for n in _LOADERS if n >= warps), _LOADERS[-1])
-    turns = next((n for n in _TURNS if n * loaders >= warps), _TURNS[-1])
+    loaders, turns = loaders_and_turns(terms)
     ranked = [replace(knobs, loaders=loaders, turns=turns) for knobs in ranked]
-    free = {"loaders": _LOADERS, "turns": _TURNS}
+    free = {"loaders": LOADERS, "turns": TURNS}
     return Space(ranked[:1] if is_tiled(sizes) == 0 else ranked, free)
 
 

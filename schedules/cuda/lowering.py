@@ -6,8 +6,6 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from qcompile.schedules.cuda.threads import LAUNCHES
-
 
 def lower_function(function: tirx.PrimFunc) -> tuple[list[ir.Var], list[tirx.Stmt]]:
     """The buffers that the nests share, and the nests.
@@ -27,17 +25,10 @@ def lower_function(function: tirx.PrimFunc) -> tuple[list[ir.Var], list[tirx.Stm
         ]
     root = tvm.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"].body.block
     buffers = list(root.alloc_buffers)
-    nests = [nest for part in tirx.stmt_list(root.body) for nest in _launches(part, buffers)]
-    return buffers, nests
-
-
-def _launches(part: tirx.Stmt, buffers: list[ir.Var]) -> list[tirx.Stmt]:
-    """The nests of a part of the function. Adds the scratch that they share to `buffers`."""
-    if not isinstance(part, s_tir.SBlockRealize) or part.block.name_hint != LAUNCHES:
-        return [_move_arrays(part, buffers)]
-    statements = tirx.stmt_list(part.block.body)
-    buffers += [each.buffer for each in statements if isinstance(each, tirx.AllocBuffer)]
-    return [each for each in statements if not isinstance(each, tirx.AllocBuffer)]
+    parts = tirx.stmt_list(root.body)
+    buffers += [part.buffer for part in parts if isinstance(part, tirx.AllocBuffer)]
+    nests = [part for part in parts if not isinstance(part, tirx.AllocBuffer)]
+    return buffers, [_move_arrays(nest, buffers) for nest in nests]
 
 
 def _move_arrays(nest: tirx.Stmt, buffers: list[ir.Var]) -> tirx.Stmt:

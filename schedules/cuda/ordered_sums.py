@@ -5,12 +5,14 @@ a block's first warp only adds, with a thread for each sum. The other warps, the
 meanwhile put the next round of terms into the other half of a buffer in shared memory.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import ir, tirx
 from tvm.script.ir_builder import tirx as T
 
+from qcompile.graph import Extent, dims
 from qcompile.ops.rounding import f32
 from qcompile.ops.serial import Variable, held, when
 from qcompile.schedules.cuda.intrinsics import WORDS
@@ -26,10 +28,18 @@ from qcompile.schedules.cuda.threads import WARP
 
 SUMS = 16  # that a block takes
 _PIECES = SUMS // WORDS
-TERMS_PER_WARP = WARP // _PIECES
+_TERMS_PER_WARP = WARP // _PIECES
+LOADERS, TURNS = (1, 2, 4, 8), (1, 2, 4)  # the values of these knobs
 
 # Takes a term's number and the first of four adjacent sums, and gives that term of each.
 Terms = Callable[[ir.Expr, ir.Expr], Sequence[ir.Expr]]
+
+
+def loaders_and_turns(terms: Extent) -> tuple[int, int]:
+    """The default knobs: the fewest that take all terms in one round, or else the most."""
+    warps = math.ceil(dims.typical(terms) / _TERMS_PER_WARP)
+    loaders = next((n for n in LOADERS if n >= warps), LOADERS[-1])
+    return loaders, next((n for n in TURNS if n * loaders >= warps), TURNS[-1])
 
 
 def threads_for(loaders: int) -> int:
@@ -54,10 +64,10 @@ class OrderedSums:
                 self._load(number, end, terms)
             with (
                 when(self._thread < SUMS, number > 0),
-                T.serial(0, self._round // TERMS_PER_WARP) as run,
-                unrolled(TERMS_PER_WARP) as n,
+                T.serial(0, self._round // _TERMS_PER_WARP) as run,
+                unrolled(_TERMS_PER_WARP) as n,
             ):
-                term = self._terms[(number + 1) % 2, run * TERMS_PER_WARP + n, self._thread]
+                term = self._terms[(number + 1) % 2, run * _TERMS_PER_WARP + n, self._thread]
                 total.set(total.value + term)
             barrier()
         return total.value

@@ -18,6 +18,7 @@ from qcompile.ops.serial import held, store, when
 from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.statements import (
     BlockThreads,
+    Words,
     barrier,
     copy_words,
     expression,
@@ -30,7 +31,6 @@ from qcompile.schedules.cuda.statements import (
     when_needed,
 )
 
-Words = Sequence[ir.Expr]
 # Takes a piece's line and first position in a tile, and works out what all K blocks have in common.
 # It gives a function that loads that piece of a K block.
 PieceReader = Callable[[ir.Expr, ir.Expr], Callable[[ir.Expr], Words]]

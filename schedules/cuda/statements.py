@@ -4,8 +4,9 @@ A schedule cannot give warps different jobs, follow bounds that it loads, or cho
 launches by a run-time size. Templates that need those write TIR with these helpers.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +22,11 @@ from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Kernel
 from qcompile.schedules.cpu.epilogue import by_flat_pixel, index_of
 from qcompile.schedules.cuda.intrinsics import WORDS
-from qcompile.schedules.cuda.threads import LAUNCHES, WARP
+from qcompile.schedules.cuda.threads import WARP
+from qcompile.schedules.tir.loops import unravel
 
 Buffers = Sequence[ir.Var]
+Words = Sequence[ir.Expr]
 # Whether an element exists, and its load, which only then may be evaluated.
 Guarded = tuple[ir.Expr, ir.Expr]
 
@@ -47,7 +50,7 @@ def call_written(
         shapes,
         kernel.inputs,
         lambda *_: builder.get().body,
-        LAUNCHES,
+        kernel.name,
         in_buffers=inputs,
         out_buffers=outputs,
     )
@@ -63,8 +66,16 @@ class Epilogue:
     results: Buffers
 
     @staticmethod
-    def types(group: Group, pixels: Extent) -> list[tuple[Shape, str]]:
-        return [((pixels, group.shape[-1]), dtype_of(result)) for result in group.results]
+    def types(group: Group) -> list[tuple[Shape, str]]:
+        shape = math.prod(group.shape[:-1]), group.shape[-1]
+        return [(shape, dtype_of(result)) for result in group.results]
+
+    def operand(self, number: int, *index: Position) -> ir.Expr:
+        """An element of one of the anchor's operands, which the group may compute as it goes."""
+        group, kernel = self.group, self.kernel
+        return group.evaluate(
+            kernel, group.operands[number], {}, lambda x: read_broadcast(kernel.read(x), index)
+        )
 
     def store(self, pixel: ir.Expr, channel: ir.Expr, value: ir.Expr) -> None:
         """Stores an element of each result, given the anchor's."""
@@ -112,6 +123,13 @@ def grid(blocks: Extent, threads: int) -> Iterator[tuple[ir.Expr, BlockThreads]]
         yield block, BlockThreads(warp * WARP + lane, threads)
 
 
+@contextmanager
+def thread_each(*shape: Extent, runs: Extent = 1) -> Iterator[list[ir.Expr]]:
+    """A launch with a thread for each index of `shape`, or none where `runs` is 0."""
+    with T.parallel(0, kernel_expression(runs * math.prod(shape))) as thread:
+        yield unravel(thread, shape)
+
+
 def barrier() -> None:
     T.evaluate(tirx.call_extern("int32", "__syncthreads"))
 
@@ -122,6 +140,11 @@ def unrolled(extent: int) -> Any:
 
 def when_needed(needed: bool, condition: ir.Expr) -> Any:
     return when(condition) if needed else nullcontext()
+
+
+def workspace(dtype: str, *shape: Extent) -> ir.Var:
+    """Global memory that launches share. Call it outside of them."""
+    return T.alloc_buffer(list(map(kernel_expression, shape)), dtype, layout=None)
 
 
 def shared(dtype: str, *shape: int) -> ir.Var:
@@ -142,9 +165,9 @@ def filled(value: ir.Expr, *shape: int) -> ir.Var:
 
 
 @contextmanager
-def unrolled_grid(first: int, *rest: int) -> Iterator[list[ir.Expr]]:
-    with unrolled(first) as i, unrolled_grid(*rest) if rest else nullcontext([]) as others:
-        yield [i, *others]
+def unrolled_grid(*shape: int) -> Iterator[list[ir.Expr]]:
+    with ExitStack() as loops:
+        yield [loops.enter_context(unrolled(extent)) for extent in shape]
 
 
 def copy_words(count: int, to: ir.Expr, source: ir.Expr) -> None:

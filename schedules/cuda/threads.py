@@ -8,7 +8,6 @@ BLOCK_THREADS = 128  # the threads of a block, unless the schedule sets them
 SHARED_BYTES = 48 * 1024  # what a block may declare, on any GPU
 FETCH_CYCLES = 600  # the latency of global memory: a round figure, which nothing has refined yet
 
-LAUNCHES = "launches"  # names a block of TIR in which each statement is a launch or its scratch
 BARRIER = "qcompile.barrier"  # marks a loop before which a block's threads wait for each other
 
 
