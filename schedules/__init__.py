@@ -18,7 +18,7 @@ from qcompile.schedules.cpu import attention, depthwise, generic, winograd
 from qcompile.schedules.cpu.attention import append
 from qcompile.schedules.cpu.blockwise import activations, matmul
 from qcompile.schedules.cpu.gemm import contraction, int16_accumulation
-from qcompile.schedules.cpu.reductions import min_max, rows
+from qcompile.schedules.cpu.reductions import min_max, resized_argmax, rows
 from qcompile.schedules.cpu.scalar_paths import scalar_reason
 from qcompile.targets import Gpu, Target
 
@@ -43,6 +43,7 @@ TEMPLATES = {
     "quantize_blocks": activations.lower,
     "extremes": min_max.lower,
     "rows": rows.lower,
+    "resized_argmax": resized_argmax.lower,
     "attention": attention.lower,
     "append": append.lower,
 }

@@ -5,6 +5,7 @@ from, if that has its shape, so bias, requantization, activation and a residual 
 convolution before them. Dequantizing or widening bytes is cheaper than storing the result, so each
 reader repeats it. An image that comes in planes is quantized by the op that interleaves them.
 Reductions along rows join each other, which makes one group of a softmax or a layer norm.
+On a CPU an arg-max joins the resample before it, if nothing else needs the resized tensor.
 Reshapes are free and stay in `main`. Ops on constants alone form groups that run at load.
 Ops on sizes alone form groups that run first, so that they split no epilogue.
 """
@@ -41,6 +42,7 @@ from qcompile.ops.registry import split_operands
 from qcompile.passes.analysis.axes import PERMUTE
 from qcompile.passes.rewrite import calls_of, readers_of
 from qcompile.schedules.core.group import is_elementwise
+from qcompile.schedules.cpu.reductions import resized_argmax
 from qcompile.schedules.cpu.reductions.rows import reduces_rows
 from qcompile.schedules.tir.planes import FEW_PLANES
 
@@ -118,8 +120,9 @@ def _quantized_images(function: relax.Function) -> set[relax.Var]:
 class _Grouping:
     """The groups of a function, in an order in which they can run."""
 
-    def __init__(self, function: relax.Function) -> None:
+    def __init__(self, function: relax.Function, on_cpu: bool) -> None:
         self.groups: list[_Group] = []
+        self._on_cpu, self._readers = on_cpu, readers_of(function)
         self._home: dict[relax.Var, _Group] = {}
         self._phases = dict.fromkeys(function.params, _Phase.VALUES)
         self._given = set(dims.variables_of(*(n for x in function.params for n in shape_of(x))))
@@ -171,6 +174,8 @@ class _Grouping:
         for source in sources:
             self._store(source)
         group = self._group_to_join(var, call, sources)
+        if group is None and (group := self._resize_before(var, call, repeated)):
+            group.shape = shape_of(var)
         if group is None:
             shape = shape_of(call.args[0] if reduces_rows(call) else var)
             group = _Group(shape, len(self.groups), open=op_name(call) not in _UNFUSED)
@@ -189,6 +194,23 @@ class _Grouping:
         latest = max(homes, key=lambda group: group.position)
         _, tables = split_operands(call)
         return latest if latest.admits(call) and latest.calls.keys().isdisjoint(tables) else None
+
+    def _resize_before(
+        self, var: relax.Var, call: relax.Call, repeated: dict[relax.Var, relax.Call]
+    ) -> _Group | None:
+        """The group of a resample whose results only this arg-max or arg-min needs."""
+        if not self._on_cpu or op_name(call) not in resized_argmax.POSITIONS:
+            return None
+        x = call.args[0]
+        group = self._home.get(repeated[x].args[0] if x in repeated else x)
+        if group is None or self._phase(var) != max(map(self._phase, group.calls)):
+            return None
+        calls = group.calls | repeated
+        resized = [each for each in calls if shape_of(each) == group.shape]
+        private = all(self._readers[each] <= {*calls, var} for each in resized)
+        outside = [t for c in repeated.values() for t in operands_of(c) if t not in calls]
+        ready = all(self._phase(t) == _Phase.LOAD for t in outside)
+        return group if private and ready and resized_argmax.can_follow(calls, call) else None
 
     def in_order(self) -> list[_Group]:
         """The groups by phase, since one may read any group of an earlier phase."""
@@ -226,14 +248,26 @@ def _outline(group: _Group, results: list[relax.Var]) -> tuple[relax.Function, l
 @tvm.transform.module_pass(opt_level=0, name="FuseGroups")
 def fuse_groups(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
     """Leaves only reshapes, control flow and calls of groups, each of which returns a tuple."""
+    return _fused_module(module, on_cpu=False)
+
+
+@tvm.transform.module_pass(opt_level=0, name="FuseGroups")
+def fuse_cpu_groups(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    """`fuse_groups`, with the groups that only a CPU has templates for."""
+    return _fused_module(module, on_cpu=True)
+
+
+def _fused_module(module: tvm.IRModule, on_cpu: bool) -> tvm.IRModule:
     groups: dict[ir.GlobalVar, relax.Function] = {}
-    fused = {name: _fused(function, groups) for name, function in functions_of(module).items()}
+    fused = {name: _fused(each, groups, on_cpu) for name, each in functions_of(module).items()}
     return tvm.IRModule({**groups, **fused})
 
 
-def _fused(main: relax.Function, functions: dict[ir.GlobalVar, relax.Function]) -> relax.Function:
+def _fused(
+    main: relax.Function, functions: dict[ir.GlobalVar, relax.Function], on_cpu: bool
+) -> relax.Function:
     """Fuses `main` or a body, and adds its groups to `functions`."""
-    grouping = _Grouping(main)
+    grouping = _Grouping(main, on_cpu)
     needed = set(results_of(main))
     for group in grouping.groups:
         needed.update(group.operands())

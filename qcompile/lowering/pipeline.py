@@ -5,7 +5,7 @@ import tvm
 from qcompile.layers import Layer
 from qcompile.lowering.byte_types import prefer_bytes
 from qcompile.lowering.float_conversions import avoid_conversions
-from qcompile.lowering.fuse import fuse_groups
+from qcompile.lowering.fuse import fuse_cpu_groups, fuse_groups
 from qcompile.lowering.lower import lower_groups
 from qcompile.lowering.unroll_scans import unroll_scans
 from qcompile.passes.short_roundings import shorten_roundings
@@ -32,6 +32,8 @@ def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
     if isinstance(target, Gpu):
         graph = unroll_scans(graph)
     graph = shorten_roundings()(prefer_bytes(best_byte_type(target))(graph))
-    if not isinstance(target, Gpu) and target.architecture != "x86_64":
+    if isinstance(target, Gpu):
+        return fuse_groups(graph)
+    if target.architecture != "x86_64":
         graph = avoid_conversions()(graph)
-    return fuse_groups(graph)
+    return fuse_cpu_groups(graph)

@@ -1,7 +1,7 @@
 """Interpolation along one axis: the building block of linear and cubic resizing."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -69,23 +69,33 @@ def _resample_type(
     return (*shape[:axis], shape_of(sources)[0], *shape[axis + 1 :]), dtype_of(weights)
 
 
+def source_of(listed: ir.Expr, extent: Extent) -> ir.Expr:
+    """The position on the input's axis that a tap reads."""
+    return te.max(te.min(listed, extent - 1), 0)
+
+
+def weighted_taps(values: Sequence[ir.Expr], weights: Sequence[ir.Expr]) -> ir.Expr:
+    """One output, from the elements that its taps read."""
+
+    def term(value: ir.Expr, weight: ir.Expr) -> ir.Expr:
+        if (dtype := rounding.scalar_type(weight)) in ACCUMULATOR_TYPES:
+            return value.astype(dtype) * weight
+        return rounding.product(value, weight)
+
+    return reduce(add, map(term, values, weights))
+
+
 def resample_expression(
     x: te.Tensor, sources: te.Tensor, weights: te.Tensor, axis: int
 ) -> te.Tensor:
     shape, (outputs, taps) = extents(x), extents(sources)
 
-    def term(i: tuple[ir.Expr, ...], tap: int) -> ir.Expr:
-        source = te.max(te.min(sources(i[axis], tap), shape[axis] - 1), 0)
-        value, weight = x(*i[:axis], source, *i[axis + 1 :]), weights(i[axis], tap)
-        if str(weights.dtype) in ACCUMULATOR_TYPES:
-            return value.astype(weights.dtype) * weight
-        return rounding.product(value, weight)
+    def element(*i: ir.Expr) -> ir.Expr:
+        rows = (source_of(sources(i[axis], tap), shape[axis]) for tap in range(taps))
+        values = [x(*i[:axis], row, *i[axis + 1 :]) for row in rows]
+        return weighted_taps(values, [weights(i[axis], tap) for tap in range(taps)])
 
-    return compute(
-        (*shape[:axis], outputs, *shape[axis + 1 :]),
-        lambda *i: reduce(add, (term(i, tap) for tap in range(taps))),
-        "resample",
-    )
+    return compute((*shape[:axis], outputs, *shape[axis + 1 :]), element, "resample")
 
 
 def filter_weights(

@@ -22,6 +22,7 @@ from qcompile.passes.fold_constants import fold_constants
 from qcompile.passes.fold_frames import fold_frames
 from qcompile.passes.fold_padding import fold_padding
 from qcompile.passes.half_weights import store_half_weights
+from qcompile.passes.hoist_argmax import hoist_argmax
 from qcompile.passes.hoist_quantize import hoist_quantize
 from qcompile.passes.identities import remove_identities
 from qcompile.passes.idle_fake_quants import remove_idle_fake_quants
@@ -91,6 +92,7 @@ def optimize(
         fold_padding(),
         fold_frames(),
         separate_pools(),
+        hoist_argmax(),
         permute_flattened_weights(),
         merge_common_subexpressions(),
         fold_constants(),

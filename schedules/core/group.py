@@ -37,7 +37,8 @@ class Group:
     """At most one op that is not elementwise, the anchor, and the elementwise ops around it.
 
     The ops after the anchor are its epilogue. All results have one shape, which is the anchor's.
-    Only a group that reduces rows may have more such ops, and results of either shape.
+    Only a group that reduces rows may have more such ops, and results of either shape. A resample
+    may go on with an arg-max, whose shape the results then have.
     """
 
     function: relax.Function

@@ -11,6 +11,7 @@ from qcompile.graph.dims import greatest, typical
 from qcompile.ops.quantization import BYTES
 from qcompile.schedules.core.group import Group, is_elementwise
 from qcompile.schedules.cpu.generic import FEWEST_LANES, vector_axis
+from qcompile.schedules.cpu.reductions.resized_argmax import position_in
 from qcompile.schedules.tir.planes import FEWEST_ROWS, WIDEST_ROW
 from qcompile.targets import Target
 
@@ -59,6 +60,8 @@ def _reasons(group: Group, target: Target) -> Iterator[str]:
     if group.op in (ops.BLEND_ROWS, ops.ALIGN_REGIONS) and typical(group.shape[-1]) < FEWEST_LANES:
         yield "it gathers pixels that have too few channels to fill a vector"
     if group.anchor is None or not group.shape or not group.operands:
+        return
+    if position_in(group) is not None:  # it looks up one float for all classes of a pixel
         return
     source, attributes = shape_of(group.operands[0]), group.attributes
     along = vector_axis(group.shape)
