@@ -29,6 +29,7 @@ FORMAT_VERSION = 2
 DESCRIPTION_SECTION = ".qcompile"
 SEAL_SECTION = ".qcompile.seal"
 INTERFACE_SYMBOL = "qcompile_interface"
+GPU_INTERFACE_SYMBOL = "qcompile_gpu_interface"
 MOST_THREADS = 1024
 
 # These sections are checked before any of the library's code runs. That code checks the weights.

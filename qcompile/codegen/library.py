@@ -23,7 +23,7 @@ from qcompile.codegen.plan.steps import Plan, make_plan
 from qcompile.errors import CompileError, internal_errors
 from qcompile.layers import encode_layers
 from qcompile.reporting.progress import progress
-from qcompile.runtime import INTERFACE_SYMBOL
+from qcompile.runtime import GPU_INTERFACE_SYMBOL, INTERFACE_SYMBOL
 from qcompile.support import seal
 from qcompile.support.files import replacing, temporary_folder
 from qcompile.targets import Gpu, Profile, Target
@@ -76,7 +76,7 @@ def write_library(
             (folder / "layers.bin").write_bytes(encode_layers(layers))
             (folder / "model.h").write_bytes(header)
             (folder / "model.c").write_text(sources.tables(plans, target, prefix))
-            library = _link(["model.c", *objects], target.platform_triple, prefix, folder, path)
+            library = _link(["model.c", *objects], target, prefix, folder, path)
         library_file.write(library)
         header_file.write(header)
     return Sizes(
@@ -92,16 +92,16 @@ def is_archive(library: Path) -> bool:
 
 
 def _link(
-    files: Sequence[str], triple: str, prefix: str, folder: Path, path: Path
+    files: Sequence[str], target: Profile, prefix: str, folder: Path, path: Path
 ) -> bytes | bytearray:
     """The sealed library or static archive that is to be written to `path`."""
-    exports = sources.exported_names(prefix)
+    exports, triple = sources.exported_names(prefix, target), target.platform_triple
     if is_archive(path):
         sealed = ((folder / name).read_bytes() for name in ("constants.bin", "description.json"))
         (folder / "seal.bin").write_bytes(seal.archive_seal(*sealed))
         return toolchain.archive(triple, files, exports, folder, prefix)
     (folder / "seal.bin").write_bytes(seal.blank_seal())
-    exports.insert(0, INTERFACE_SYMBOL)
+    exports += [INTERFACE_SYMBOL] + [GPU_INTERFACE_SYMBOL] * isinstance(target, Gpu)
     return seal.sealed(toolchain.link(triple, files, exports, folder, path.name))
 
 

@@ -7,7 +7,6 @@ from qcompile.lowering.byte_types import prefer_bytes
 from qcompile.lowering.float_conversions import avoid_conversions
 from qcompile.lowering.fuse import fuse_cpu_groups, fuse_groups
 from qcompile.lowering.lower import lower_groups
-from qcompile.lowering.unroll_scans import unroll_scans
 from qcompile.passes.short_roundings import shorten_roundings
 from qcompile.schedules.core.knobs import Choices
 from qcompile.schedules.core.layouts import SharedLayouts
@@ -29,8 +28,6 @@ def lower(
 
 def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Prepares an optimized graph for the target, and fuses its ops into groups to schedule."""
-    if isinstance(target, Gpu):
-        graph = unroll_scans(graph)
     graph = shorten_roundings()(prefer_bytes(best_byte_type(target))(graph))
     if isinstance(target, Gpu):
         return fuse_groups(graph)

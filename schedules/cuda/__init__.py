@@ -3,6 +3,7 @@
 from qcompile import ops
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.cuda import (
+    append,
     attention,
     blockwise,
     depthwise,
@@ -31,6 +32,7 @@ TEMPLATES = {
     "rows": rows.lower,
     "attention": attention.lower,
     "ranking": ranking.lower,
+    "append": append.lower,
 }
 
 

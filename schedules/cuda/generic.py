@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tvm import relax, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
+from qcompile.ops.registry import extents
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Program
 from qcompile.schedules.cpu import generic
@@ -37,7 +38,7 @@ def thread_per_element(sch: s_tir.Schedule, block: SBlockRV) -> None:
 
 def _is_epilogue_of(sch: s_tir.Schedule, result: SBlockRV, reduction: SBlockRV) -> bool:
     last, before = sch.get(result), sch.get(reduction)
-    sizes = {math.prod(map(int, block.writes[0].source.shape)) for block in (last, before)}
+    sizes = {math.prod(extents(block.writes[0].source)) for block in (last, before)}
     readers = [sch.get(reader).name_hint for reader in sch.get_consumers(reduction)]
     only_reader = readers == [last.name_hint] == ["result0"]
     return before.init is not None and only_reader and len(sizes) == 1
@@ -45,6 +46,11 @@ def _is_epilogue_of(sch: s_tir.Schedule, result: SBlockRV, reduction: SBlockRV) 
 
 def _threads(sch: s_tir.Schedule, block: SBlockRV) -> LoopRV:
     loops = [loop for loop in sch.get_loops(block) if sch.get(loop).kind == tirx.ForKind.SERIAL]
+    if not all(isinstance(sch.get(loop).extent, tirx.IntImm) for loop in loops):
+        # TVM fails on the indices of some such fused loops, so the code generator fuses them.
+        for loop in loops:
+            sch.parallel(loop)
+        return loops[-1]
     loop = sch.fuse(*loops) if loops else sch.add_unit_loop(block)
     sch.parallel(loop)
     return loop

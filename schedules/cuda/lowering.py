@@ -6,6 +6,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from qcompile.graph import dims
+from qcompile.ops.registry import extents
+from qcompile.schedules.tir.compaction import compact_buffers
+
 
 def lower_function(function: tirx.PrimFunc) -> tuple[list[ir.Var], list[tirx.Stmt]]:
     """The buffers that the nests share, and the nests.
@@ -19,7 +23,7 @@ def lower_function(function: tirx.PrimFunc) -> tuple[list[ir.Var], list[tirx.Stm
             transform.PlanAndUpdateBufferAllocationLocation(),
             *passes,
             transform.UnifyThreadBinding(),
-            transform.CompactBufferAllocation(),
+            compact_buffers,
             transform.LowerMatchBuffer(),
             transform.InjectSoftwarePipeline(),
         ]
@@ -43,7 +47,7 @@ def _move_arrays(nest: tirx.Stmt, buffers: list[ir.Var]) -> tirx.Stmt:
         return nest
 
     def move(allocation: tirx.AllocBuffer) -> tirx.Stmt:
-        if math.prod(map(int, allocation.buffer.shape)) <= 1:
+        if dims.greatest(math.prod(extents(allocation.buffer))) <= 1:
             return allocation
         buffers.append(allocation.buffer)
         return tirx.Evaluate(0)

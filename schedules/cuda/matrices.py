@@ -54,6 +54,8 @@ def matrices_of(group: Group) -> "Matrices | Declined":
         return Declined()
     if not problem.geometry.reduction_length:
         return Declined("its reduction length is 0")
+    if not dims.is_static(*group.shape):
+        return Declined("it has run-time sizes")
     return Matrices(problem)
 
 

@@ -9,8 +9,9 @@ import math
 import numpy as np
 from tvm import s_tir
 
-from qcompile.graph import shape_of
+from qcompile.graph import dims, shape_of
 from qcompile.ops.reduction import LONG_ROW
+from qcompile.ops.registry import extents
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Lowered, Program
 from qcompile.schedules.cpu.reductions import rows
@@ -22,7 +23,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if not group.op or not rows.reduces_rows(group.calls[group.anchor]):
         return Declined()
     kernel = group.kernel(program, "rows")
-    short = shape_of(group.operands[0])[-1] < LONG_ROW and len(group.results) == 1
+    short = dims.greatest(shape_of(group.operands[0])[-1]) < LONG_ROW and len(group.results) == 1
     schedule = _thread_per_row if short else _block_per_row
     return Lowered(kernel.call(rows.declare(group, kernel), schedule), "rows")
 
@@ -44,7 +45,7 @@ def _block_per_row(sch: s_tir.Schedule) -> None:
     *stages, last = sch.get_child_blocks(root)
     buffers = sch.get(root).alloc_buffers
     row_bytes = sum(
-        32 + math.prod(map(int, list(b.shape)[1:])) * np.dtype(str(b.dtype)).itemsize
+        32 + dims.greatest(math.prod(extents(b)[1:])) * np.dtype(str(b.dtype)).itemsize
         for b in buffers
     )
     # Otherwise the row is too long, or there are several results, and each stage is a launch.

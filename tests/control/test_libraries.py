@@ -123,11 +123,6 @@ def test_arm_gives_the_same_bits(tmp_path, target):
             np.testing.assert_equal(arm.run(inputs), host.run(inputs))
 
 
-def test_a_gpu_target_refuses_a_branch(tmp_path):
-    with pytest.raises(qcompile.CompileError, match="is a branch, or a loop"):
-        library_of(model_of([cases.branches]), tmp_path, target="cuda-sm80")
-
-
 def test_tflite_variables_and_the_loop_limit(tmp_path):
     content = tflite_cases.stream()
     library, _ = compiled(content, tmp_path, loop_limit=4)

@@ -6,7 +6,6 @@ import pytest
 from qcompile import CompileError, ops
 from qcompile.graph import attributes_of, op_name, signature_of
 from qcompile.graph.bodies import IF, SCAN, WHILE, all_bindings
-from qcompile.lowering.unroll_scans import unroll_scans
 from qcompile.passes.pipeline import optimize
 from tests.control import onnx_cases as cases
 from tests.control.onnx_cases import CONTROL, RECURRENT, ROW, choose, feeds, loop, model_of
@@ -55,14 +54,6 @@ def test_a_loop_carries_only_what_changes():
     module = imported(model_of([case]))
     (scan,) = calls(module, SCAN)
     assert (attributes_of(scan)["carried"], len(scan.args), calls(module, WHILE)) == (1, 1, [])
-
-
-def test_unrolling_for_a_gpu_changes_nothing():
-    model = model_of([cases.scanned, cases.fixed_trips, RECURRENT["GRU"]], steps=18)
-    module, inputs = imported(model), feeds(0, 18).values()
-    unrolled = unroll_scans(module)
-    assert not calls(unrolled, SCAN)
-    np.testing.assert_equal(evaluate(unrolled, *inputs), evaluate(module, *inputs))
 
 
 def test_a_single_time_step_needs_no_loop():

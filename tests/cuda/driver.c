@@ -23,6 +23,8 @@ static long setting(const char *name, long otherwise) {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic int initialized, retained, objects;
 static __thread int pushed;
+/* How often each has happened. */
+int stand_in_graph_launches, stand_in_copies, stand_in_waits, stand_in_translations;
 
 #define IN_CONTEXT assert(retained && pushed)
 
@@ -40,6 +42,7 @@ int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, initialize
 int cuDeviceGetName(char *name, int size, int device) { return strncpy(name, "Stand-in", size), 0; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  if (attribute == 18) return *value = setting("STAND_IN_TEGRA", 0), 0;
   assert(attribute == 75 || attribute == 76);
   int sm = setting("STAND_IN_SM", 90);
   return *value = attribute == 75 ? sm / 10 : sm % 10, 0;
@@ -65,6 +68,10 @@ int cuModuleLoadData(ptx_module **module, const char *image) {
   int sm = setting("STAND_IN_SM", 90);
   /* The low byte of a CUDA 12 cubin's e_flags is its architecture. */
   if (cubin && (image[48] / 10 != sm / 10 || image[48] > sm)) return 209;
+  bool tegra = setting("STAND_IN_TEGRA", 0) || image[48] == 87;
+  assert(!(cubin && tegra && image[48] != sm) && "a Tegra's code suits no other GPU, nor the reverse");
+  if (cubin && setting("STAND_IN_REJECTS_CUBINS", 0)) return 200;
+  stand_in_translations += !cubin;
   if (!cubin && setting("STAND_IN_VERSION", 12060) < 12060) return 222;
   pthread_mutex_lock(&lock);
   *module = ptx_parse(cubin ? ptx_behind(image) : image);
@@ -145,26 +152,34 @@ int cuMemFree_v2(char *address) {
   return objects--, 0;
 }
 
-int cuMemHostAlloc(void **data, size_t bytes, unsigned flags) {
-  IN_CONTEXT;
-  return *data = malloc(bytes), objects++, 0;
+/* Its type of memory and its GPU, or zeros if it is no device's. */
+int cuPointerGetAttributes(unsigned count, int *attributes, int **values, char *address) {
+  assert(count == 2 && attributes[0] == 2 && attributes[1] == 9);
+  bool known = buffer_with(address, 1);
+  return *values[0] = known ? 2 : 0, *values[1] = known ? setting("STAND_IN_OWNER", 0) : 0, 0;
 }
-
-int cuMemFreeHost(void *data) { return free(data), objects--, 0; }
 
 /* Streams and graphs: lists of work */
 
 typedef struct {
-  ptx_launch launch; /* without a kernel, the work is a copy */
+  ptx_launch launch; /* without a kernel, the work is a copy or a wait */
   char *to, *from;
   size_t bytes;
+  struct event {
+    struct list *stream;
+    int count;
+  } awaited; /* the first `count` items of a stream */
 } work;
 
 typedef struct list {
   work *items;
-  int count;
-  struct list *captured;
+  int count, done;
+  struct list *captured, *next; /* `next` links the streams */
 } list;
+
+static list default_stream;
+
+static list *named(list *stream) { return stream ? stream : &default_stream; }
 
 static list *new_list(void) { return objects++, calloc(1, sizeof(list)); }
 
@@ -175,15 +190,18 @@ static int free_list(list *self) {
 
 static int append(list *self, const work *items, int count) {
   IN_CONTEXT;
-  if (self->captured) self = self->captured;
+  self = named(self)->captured ?: named(self);
+  pthread_mutex_lock(&lock);
   self->items = realloc(self->items, (self->count + count + 1) * sizeof(work));
   memcpy(self->items + self->count, items, count * sizeof(work));
-  return self->count += count, 0;
+  self->count += count;
+  return pthread_mutex_unlock(&lock);
 }
 
 static int copy(char *to, bool to_device, char *from, bool from_device, size_t bytes, list *stream) {
   if (!bytes || !buffer_with(to, bytes) == to_device || !buffer_with(from, bytes) == from_device)
     return 1;
+  stand_in_copies++;
   return append(stream, &(work){.to = to, .from = from, .bytes = bytes}, 1);
 }
 
@@ -217,25 +235,56 @@ static void launch_now(const ptx_launch *launch) {
 
 int cuStreamCreate(list **stream, unsigned flags) {
   IN_CONTEXT;
-  return *stream = new_list(), 0;
+  *stream = new_list();
+  return (*stream)->next = default_stream.next, default_stream.next = *stream, 0;
 }
 
-int cuStreamDestroy_v2(list *stream) { return free_list(stream); }
+/* Its work is still to be done, and events may point into it. */
+int cuStreamDestroy_v2(list *stream) { return objects--, 0; }
+
+static void drain(struct event until) {
+  while (until.stream && until.stream->done < until.count) {
+    work *item = &until.stream->items[until.stream->done++];
+    drain(item->awaited);
+    if (item->launch.kernel) launch_now(&item->launch);
+    if (item->bytes) copy_now(item->to, item->from, item->bytes);
+  }
+}
+
+int cuEventSynchronize(struct event *event) {
+  IN_CONTEXT;
+  pthread_mutex_lock(&lock);
+  stand_in_waits++;
+  protect_all(PROT_READ | PROT_WRITE);
+  drain(*event);
+  protect_all(PROT_NONE);
+  return pthread_mutex_unlock(&lock);
+}
 
 int cuStreamSynchronize(list *stream) {
-  IN_CONTEXT;
-  if (stream->captured) return 900;
-  pthread_mutex_lock(&lock);
-  protect_all(PROT_READ | PROT_WRITE);
-  for (work *item = stream->items; stream->count; stream->count--, item++) {
-    if (item->launch.kernel)
-      launch_now(&item->launch);
-    else
-      copy_now(item->to, item->from, item->bytes);
-  }
-  protect_all(PROT_NONE);
-  pthread_mutex_unlock(&lock);
+  stream = named(stream);
+  return stream->captured ? 900 : cuEventSynchronize(&(struct event){stream, stream->count});
+}
+
+int cuCtxSynchronize(void) {
+  for (list *each = &default_stream; each; each = each->next) cuStreamSynchronize(each);
   return 0;
+}
+
+int cuEventCreate(struct event **event, unsigned flags) {
+  IN_CONTEXT;
+  return *event = calloc(1, sizeof **event), objects++, 0;
+}
+
+int cuEventDestroy_v2(struct event *event) { return free(event), objects--, 0; }
+
+int cuEventRecord(struct event *event, list *stream) {
+  assert(!named(stream)->captured);
+  return *event = (struct event){named(stream), named(stream)->count}, 0;
+}
+
+int cuStreamWaitEvent(list *stream, struct event *event, unsigned flags) {
+  return append(stream, &(work){.awaited = *event}, 1);
 }
 
 int cuStreamBeginCapture_v2(list *stream, int mode) { return stream->captured = new_list(), 0; }
@@ -248,6 +297,9 @@ int cuGraphInstantiateWithFlags(list **instance, list *graph, unsigned long long
   return append(*instance = new_list(), graph->items, graph->count);
 }
 
-int cuGraphLaunch(list *graph, list *stream) { return append(stream, graph->items, graph->count); }
+int cuGraphLaunch(list *graph, list *stream) {
+  return stand_in_graph_launches++, append(stream, graph->items, graph->count);
+}
+
 int cuGraphDestroy(list *graph) { return free_list(graph); }
 int cuGraphExecDestroy(list *graph) { return free_list(graph); }

@@ -68,7 +68,7 @@ def test_detection(compare, gpu, tmp_path):
     assert not any(b".local" in image.ptx for image in gpu.images)
 
 
-def test_an_lstm_is_unrolled(compare, tmp_path):
+def test_an_lstm(compare, tmp_path):
     (tmp_path / "m.tflite").write_bytes(test_lstm.single("int8", (1, 3, 7)))
     compare(tmp_path / "m.tflite")
 

@@ -62,6 +62,15 @@ typedef struct {
 qcompile_status qc_call_checked(qc_context *context, const qcompile_input *inputs,
                                 const qcompile_output *outputs, qcompile_shape *shapes,
                                 qcompile_error *error);
+/* Its two halves. `run` gets the checked buffers, the extents from qc_resolve and `stream`. */
+typedef qcompile_status qc_runner(qc_context *context, int variant, void *const *buffers,
+                                  int64_t *extents, void *stream, qcompile_error *error);
+qcompile_status qc_find_variant(const qc_context *context, const qcompile_input *inputs,
+                                int *variant, qcompile_error *error);
+qcompile_status qc_call_variant(qc_context *context, int variant, const qcompile_input *inputs,
+                                const qcompile_output *outputs, qcompile_shape *shapes,
+                                qc_runner *run, void *stream, qcompile_error *error);
+size_t qc_bytes_at(const qcompile_port *port, const int64_t *extents);
 qcompile_status qc_predict_shapes(qc_context *context, const qcompile_input *inputs,
                                   qcompile_shape *shapes, qcompile_error *error);
 __attribute__((format(printf, 3, 4))) qcompile_status qc_fail(qcompile_error *error,
@@ -70,19 +79,27 @@ __attribute__((format(printf, 3, 4))) qcompile_status qc_fail(qcompile_error *er
 qcompile_status qc_bad_thread_count(int threads, qcompile_error *error);
 qcompile_status qc_no_memory(qcompile_error *error);
 
+/* cuda/calls.c: like qc_call_checked, for buffers in the GPU's memory. */
+
+qcompile_status qc_call_on_device(qc_context *context, const qcompile_input *inputs,
+                                  const qcompile_output *outputs, qcompile_shape *shapes,
+                                  void *stream, qcompile_error *error);
+
 /* sizes.c */
 
 /* The values are atomic because a worker that comes late may read a step's extent at any time. */
 typedef struct {
   const qc_sizing *sizing; /* that the values are valid for, if any */
   _Atomic int64_t *values;
-  char *state; /* the base of QC_STATE */
+  int64_t *cells; /* each is one more than an extent of a state, or 0 after a reset */
 } qc_sizes;
 
 static inline int64_t qc_size_of(const qc_sizes *sizes, qc_size size) {
   return size < 0 ? atomic_load_explicit(&sizes->values[~size], memory_order_acquire) : size;
 }
 
+/* Returns false if there is not enough memory. Freeing `values` frees all of it. */
+bool qc_allocate_sizes(qc_sizes *sizes, const qc_plan *level);
 /* Whether the table is filled for these inputs already. */
 bool qc_sizes_fit(const qc_sizes *sizes, const qc_sizing *sizing, const int64_t *extents);
 qcompile_status qc_set_sizes(qc_sizes *sizes, const qc_sizing *sizing, int variant,
@@ -148,12 +165,32 @@ void qc_pool_settle(qc_pool *pool);
 /* `time` is NULL, or the step's entry among those that are being profiled. */
 void qc_pool_run_step(qc_pool *pool, int index, bool alone, int64_t *time);
 
-/* routines.c */
+/* executor.c, of core/ or of cuda/: all that routines.c does to tensors. */
 
-void qc_copy_all(const qc_memory *memory, qc_copies copies);
-/* `times` is NULL, or receives the nanoseconds of each step, summed over a loop's iterations. */
+typedef struct qc_executor qc_executor;
+
+/* `time` is NULL, or the step's entry among those that are being profiled. */
+void qc_execute_step(qc_executor *executor, int index, int64_t *time);
+void qc_execute_copy(qc_executor *executor, char *to, const char *from, size_t bytes);
+/* Gives the host a value that the steps so far have computed. */
+qcompile_status qc_read_back(qc_executor *executor, void *to, const char *from, size_t bytes,
+                             qcompile_error *error);
+/* These must come before a loop's next iteration, and before a size changes in mid-call. */
+void qc_before_repeating(qc_executor *executor);
+void qc_before_resizing(qc_executor *executor);
+/* qc_take_steps on a CPU. */
 qcompile_status qc_run_routine(qc_pool *pool, qc_routine routine, const qc_memory *memory,
                                bool alone, int64_t *times, qcompile_error *error);
+
+/* routines.c. The last two only copy and read, for which a CPU needs no executor. */
+
+/* `times` is NULL, or receives the nanoseconds of each step, summed over a loop's iterations. */
+qcompile_status qc_take_steps(qc_executor *executor, qc_routine routine, const qc_memory *memory,
+                              int64_t *times, qcompile_error *error);
+/* After a variant's steps: its checks and, if they pass, its copies and the states' new extents. */
+qcompile_status qc_finish_call(qc_executor *executor, const qc_variant *variant,
+                               const qc_memory *memory, qcompile_error *error);
+void qc_reset_states(qc_executor *executor, const qc_plan *level, const qc_memory *memory);
 
 /* pace.c: whether a variant's calls are faster without the workers. It starts as all zeros. */
 

@@ -42,7 +42,7 @@ typedef struct {
 typedef struct {
   int32_t variable;
   bool is_given, starts_as_given;
-  size_t offset; /* in QC_STATE, of an int64 that is one more than it, or 0 after a reset */
+  int32_t cell; /* in a context's `qc_sizes` */
   int64_t low, high;
   qc_size following; /* its value after a call */
   const char *name;
@@ -186,6 +186,7 @@ typedef struct {
   const qc_copy *resets;
   const qc_probe *probes; /* for QC_INTEGERS and QC_FLOATS */
   int32_t size_count;     /* the slots of the largest table of sizes */
+  int32_t cell_count;     /* the run-time extents of the states */
 } qc_plan;
 
 typedef struct {

@@ -4,11 +4,15 @@ TVM's own CUDA printer does not: bytes do not wrap around, and its maximum drops
 """
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import tvm_ffi
 from tvm import ir, sym, tirx
 
+from qcompile.graph import Extent, dims
+from qcompile.graph.dim_expressions import extent_from
 from qcompile.schedules.cuda.threads import WARP
 
 TYPES = {
@@ -52,6 +56,22 @@ class Expressions:
         self._count += 1
         self.names[var] = f"{stem}{self._count}"
         return self.names[var]
+
+    def name_size(self, var: ir.Var) -> str:
+        size = extent_from(var)
+        self._bound(var, dims.least(size), dims.greatest(size) + 1)
+        return self.name(var, "size")
+
+    def name_index(self, loop: tirx.For) -> str:
+        if _is_plain(loop.min + loop.extent):
+            start, end = map(self.analyzer.const_int_bound, (loop.min, loop.min + loop.extent))
+            self._bound(loop.loop_var, start.min_value, end.max_value)
+        return self.name(loop.loop_var, "i")
+
+    def _bound(self, var: ir.Var, start: int, end: int) -> None:
+        if 0 <= start < end < 2**31:
+            span = ir.Range(*(tirx.const(each, str(var.ty)) for each in (start, end)))
+            self.analyzer.bind(var, span, True)
 
     def element(self, buffer: ir.Var, indices: list[ir.Expr]) -> str:
         flat = tirx.const(0, "int32")
@@ -132,18 +152,24 @@ def call_name(node: ir.Expr) -> str:
     return str(node.args[0].value) if name.endswith("_extern") else name
 
 
-def elements(buffer: ir.Var) -> int:
+def elements(buffer: ir.Var) -> Extent:
     """The number of elements to allocate, with any gaps that the schedule asked for."""
-    spans = (
-        int(extent) * stride for extent, stride in zip(buffer.shape, _strides(buffer), strict=True)
-    )
+    pairs = zip(_allocated(buffer, buffer.shape), _strides(buffer), strict=True)
+    spans = (extent_from(extent * stride) for extent, stride in pairs)
     return next(spans, 1) // _threads_sharing(buffer)
 
 
-def _strides(buffer: ir.Var) -> list[int]:
-    shape = [int(extent) for extent in buffer.shape]
+def _strides(buffer: ir.Var) -> list[Any]:
+    shape = _allocated(buffer, buffer.shape)
     dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return [int(stride) for stride in buffer.strides] or dense
+    return _allocated(buffer, buffer.strides) or dense
+
+
+def _allocated(buffer: ir.Var, extents: Iterable[ir.Expr]) -> list[Any]:
+    """An array of a thread or of a block is laid out for the greatest sizes."""
+    if buffer.scope() != "global":
+        return [dims.greatest(extent_from(x)) for x in extents]
+    return [int(x) if isinstance(x, tirx.IntImm) else x.astype("int32") for x in extents]
 
 
 def _threads_sharing(buffer: ir.Var) -> int:

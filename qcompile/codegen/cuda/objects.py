@@ -11,20 +11,16 @@ from qcompile.codegen.cuda.kernels import Source, split_kernels
 from qcompile.codegen.link import toolchain
 from qcompile.codegen.link.c_text import braces, counted
 from qcompile.codegen.link.sources import C_FOLDER, fill
-from qcompile.codegen.plan.calls import NestedRoutine
 from qcompile.codegen.plan.program import TargetProgram
 from qcompile.codegen.plan.steps import Plan, make_plan
-from qcompile.errors import CompileError, internal_errors
+from qcompile.errors import internal_errors
 from qcompile.reporting.progress import progress
 from qcompile.targets import Gpu, Profile
 
 RUNTIME = (
-    "core/arguments.c",
-    "core/seal.c",
-    "os/memory.c",
-    "os/shared_library.c",
-    "cuda/driver.c",
-    "cuda/context.c",
+    *(f"core/{name}.c" for name in ("arguments", "carried", "routines", "seal", "sizes")),
+    *(f"os/{name}.c" for name in ("memory", "shared_library")),
+    *(f"cuda/{source.name}" for source in sorted((C_FOLDER / "cuda").glob("*.c"))),
 )
 HEADERS = "cuda/arithmetic.h", "cuda/tensor_cores.h"
 
@@ -41,14 +37,6 @@ def write_objects(
 ) -> tuple[list[Plan], list[str]]:
     assert isinstance(target, Gpu)
     (program,) = programs
-    if any(variant.variables for variant in program.variants):
-        raise CompileError("a GPU library takes only fixed sizes")
-    for call in (call for variant in program.variants for call in variant.calls):
-        if isinstance(call, NestedRoutine):
-            raise CompileError(
-                f"{call.name!r} is a branch, or a loop whose length is not fixed; "
-                "only CPU targets support those"
-            )
     nvrtc.library()  # its first use is not thread-safe
     runtime = pool.submit(toolchain.runtime_object, target.triple, RUNTIME, for_archive)
     split = []
@@ -68,7 +56,7 @@ def write_objects(
         (folder / name).write_bytes(data)
 
     entries = [
-        braces(f'"{source.symbol}"', i // KERNELS_PER_IMAGE, source.threads)
+        braces(f'"{source.symbol}"', i // KERNELS_PER_IMAGE, source.threads, source.sizes)
         for i, source in enumerate(sources)
     ]
     table = fill(

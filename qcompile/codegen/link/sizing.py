@@ -88,7 +88,7 @@ def _carried(cell: CarriedCell, table: SizeTable) -> str:
         table.variables.index(variable),
         int(cell.is_given),
         int(cell.starts_as_given),
-        cell.block.offset,
+        cell.index,
         variable.low,
         variable.high,
         table.reference(cell.size.following),

@@ -30,7 +30,7 @@ from qcompile.runtime import (
     shape_text,
 )
 from qcompile.support.seal import WEIGHTS_SECTION
-from qcompile.targets import Profile
+from qcompile.targets import Gpu, Profile
 
 C_FOLDER = Path(__file__).parents[1] / "c"
 
@@ -48,11 +48,17 @@ def c_prefix(name: str | None, path: Path) -> str:
     return name
 
 
-def exported_names(prefix: str) -> list[str]:
+def exported_names(prefix: str, target: Profile) -> list[str]:
     """The functions that the header declares."""
     names = ("load", "new_context", "free", "run", "reset", "threads", "level", "inputs")
     sized = ("output_shapes", "run_with_shapes", "least_inputs", "least_outputs")
-    return [f"{prefix}_{name}" for name in (*names, "outputs", "description", *sized)]
+    own = ["run_on_device"] * isinstance(target, Gpu)
+    return [f"{prefix}_{name}" for name in (*names, "outputs", "description", *sized, *own)]
+
+
+def _on_device(template: str, target: Profile, prefix: str) -> str:
+    """The part of a template that only a GPU's library has."""
+    return fill(f"cuda/{template}", prefix=prefix) if isinstance(target, Gpu) else ""
 
 
 def description(
@@ -107,6 +113,7 @@ def header(program: TargetProgram, target: Profile, prefix: str) -> str:
             ]
     return fill(
         "model.h.in",
+        on_device=_on_device("model.h.in", target, prefix),
         prefix=prefix,
         target=string(target.name),
         summary="\n".join(summary),
@@ -151,6 +158,7 @@ def tables(plans: Sequence[Plan], target: Profile, prefix: str) -> str:
     port_tables = {least: "qc_least_port_table", greatest: "qc_port_table"}
     return fill(
         "model.c.in",
+        on_device=_on_device("model.c.in", target, prefix),
         prefix=prefix,
         weights_section=WEIGHTS_SECTION,
         seal_section=SEAL_SECTION,
@@ -206,6 +214,7 @@ def _level(plan: Plan, steps: list[str]) -> str:
         _copies(plan.program.resets(), plan.load.sizes),
         array("qc_probe", (braces(*probe) for probe in plan.probes)),
         max(len(routine.sizes) for routine in plan.runs),
+        len(plan.program.cells),
     )
 
 

@@ -2,19 +2,16 @@
 
 from dataclasses import dataclass
 
-from qcompile.codegen.plan.memory import Block
 from qcompile.graph import dims
 from qcompile.graph.signature import CarriedSize
-
-CELL_BYTES = 8
 
 
 @dataclass(frozen=True)
 class CarriedCell:
-    """Where the context keeps one extent: `block` holds it plus 1, or 0 after a reset."""
+    """Where the context keeps one extent. It is in the host's memory, even if the state is not."""
 
     size: CarriedSize
-    block: Block
+    index: int
     is_given: bool  # whether an input has this extent too, such as a batch size
 
     @property

@@ -11,7 +11,7 @@ from tvm import relax, tirx
 
 from qcompile import graph
 from qcompile.codegen.plan.calls import BlockCopy, Call, CallList, simultaneous
-from qcompile.codegen.plan.carried import CELL_BYTES, CarriedCell
+from qcompile.codegen.plan.carried import CarriedCell
 from qcompile.codegen.plan.memory import Block, MemorySpace
 from qcompile.codegen.plan.reading import FunctionReader, bytes_of
 from qcompile.graph import dims
@@ -67,7 +67,7 @@ class TargetProgram:
         self.layer_names: list[str] = []  # for each function, the first layer that calls it
         self.states: dict[Block, Block] = {}  # maps each state to the pattern that a reset repeats
         self._states: dict[tuple[graph.State, graph.Extent, str], Block] = {}
-        self._cells: dict[tuple[Block, SizeVariable], Block] = {}
+        self.cells: dict[tuple[Block, SizeVariable], int] = {}  # numbers the states' extents
         self._constants = constants
         self._kernels: dict[tvm_ffi.StructuralKey, int] = {}
         self._loaded: dict[tuple[int, tuple[Block, ...]], Call] = {}
@@ -110,10 +110,8 @@ class TargetProgram:
         variant.flags = {names.index(name): value for name, value in signature.flags}
         return variant
 
-    def _cell(self, state: Block, variable: SizeVariable) -> Block:
-        block = self._cells.setdefault((state, variable), Block(CELL_BYTES, MemorySpace.STATE))
-        self.states[block] = self.constant(bytes(CELL_BYTES))
-        return block
+    def _cell(self, state: Block, variable: SizeVariable) -> int:
+        return self.cells.setdefault((state, variable), len(self.cells))
 
     def _state(self, state: graph.State, param: relax.Var) -> Block:
         """The block of a state. Variants share it if it has the same size in them."""

@@ -33,10 +33,10 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
                 store(target, row, j + start, d, source[row, j, d])
 
     result = procedure("append", group.shape, [cache, new], write, dtype_of(group.anchor))
-    return Lowered(kernel.call([result], _mark_in_place), "append")
+    return Lowered(kernel.call([result], mark_in_place), "append")
 
 
-def _mark_in_place(sch: s_tir.Schedule) -> None:
+def mark_in_place(sch: s_tir.Schedule) -> None:
     sch.mod["main"] = sch.mod["main"].with_attr(IN_PLACE, True)
 
 

@@ -105,8 +105,8 @@ static bool has_flags(const qcompile_input *inputs, const qc_variant *variant) {
   return true;
 }
 
-static qcompile_status find_variant(const qc_context *context, const qcompile_input *inputs,
-                                    int *variant, qcompile_error *error) {
+qcompile_status qc_find_variant(const qc_context *context, const qcompile_input *inputs,
+                                int *variant, qcompile_error *error) {
   const qcompile_status bad = QCOMPILE_BAD_ARGUMENT;
   if (!context) return qc_fail(error, bad, "the context is NULL");
   if (!inputs && qc_model.inputs) return qc_fail(error, bad, "the array of inputs is NULL");
@@ -139,7 +139,7 @@ static qcompile_status find_extents(qc_context *context, int variant, const qcom
   return qc_resolve(context, variant, extents, error);
 }
 
-static size_t bytes_at(const qcompile_port *port, const int64_t *extents) {
+size_t qc_bytes_at(const qcompile_port *port, const int64_t *extents) {
   size_t bytes = port->bytes;
   for (int axis = 0; bytes && axis < port->rank; axis++)
     if (extents[axis] != port->shape[axis]) bytes = bytes / port->shape[axis] * extents[axis];
@@ -151,7 +151,7 @@ static void write_shapes(int variant, const int64_t *extents, qcompile_shape *sh
   for (int i = 0; i < port_total(); extents += ports[i++].rank) {
     if (i < qc_model.inputs) continue;
     qcompile_shape *shape = &shapes[i - qc_model.inputs];
-    *shape = (qcompile_shape){bytes_at(&ports[i], extents), ports[i].rank};
+    *shape = (qcompile_shape){qc_bytes_at(&ports[i], extents), ports[i].rank};
     memcpy(shape->extents, extents, ports[i].rank * sizeof *extents);
   }
 }
@@ -160,7 +160,7 @@ qcompile_status qc_predict_shapes(qc_context *context, const qcompile_input *inp
                                   qcompile_shape *shapes, qcompile_error *error) {
   if (!shapes) return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "the array of shapes is NULL");
   int variant;
-  qcompile_status status = find_variant(context, inputs, &variant, error);
+  qcompile_status status = qc_find_variant(context, inputs, &variant, error);
   if (status) return status;
   int64_t extents[extent_total(variant) + 1];
   status = find_extents(context, variant, inputs, extents, error);
@@ -173,16 +173,14 @@ static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes
          (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
-qcompile_status qc_call_checked(qc_context *context, const qcompile_input *inputs,
+qcompile_status qc_call_variant(qc_context *context, int variant, const qcompile_input *inputs,
                                 const qcompile_output *outputs, qcompile_shape *shapes,
-                                qcompile_error *error) {
+                                qc_runner *run, void *stream, qcompile_error *error) {
   const qcompile_status bad = QCOMPILE_BAD_ARGUMENT;
   if (!outputs) return qc_fail(error, bad, "the array of outputs is NULL");
-  int variant;
-  qcompile_status status = find_variant(context, inputs, &variant, error);
-  if (status) return status;
   int64_t extents[extent_total(variant) + 1], *own = extents;
-  if ((status = find_extents(context, variant, inputs, extents, error))) return status;
+  qcompile_status status = find_extents(context, variant, inputs, extents, error);
+  if (status) return status;
 
   const qcompile_port *ports = qc_model.ports[variant];
   void *buffers[port_total()];
@@ -190,7 +188,7 @@ qcompile_status qc_call_checked(qc_context *context, const qcompile_input *input
   for (int i = 0; i < port_total(); own += ports[i++].rank) {
     const qcompile_output *output = i < qc_model.inputs ? NULL : &outputs[i - qc_model.inputs];
     buffers[i] = output ? output->data : (void *)inputs[i].data;
-    bytes[i] = bytes_at(&ports[i], own);
+    bytes[i] = qc_bytes_at(&ports[i], own);
     if (!buffers[i] && bytes[i])
       return qc_fail(error, bad, "the data of \"%s\" is NULL", ports[i].name);
     if (!output) continue;
@@ -202,9 +200,23 @@ qcompile_status qc_call_checked(qc_context *context, const qcompile_input *input
         return qc_fail(error, bad, "the buffer for \"%s\" overlaps that of \"%s\"", ports[i].name,
                        ports[other].name);
   }
-  status = qc_call_sized(context, variant, buffers, extents, NULL, error);
+  status = run(context, variant, buffers, extents, stream, error);
   if (!status && shapes) write_shapes(variant, extents, shapes);
   return status;
+}
+
+static qcompile_status run_on_host(qc_context *context, int variant, void *const *buffers,
+                                   int64_t *extents, void *stream, qcompile_error *error) {
+  return qc_call_sized(context, variant, buffers, extents, NULL, error);
+}
+
+qcompile_status qc_call_checked(qc_context *context, const qcompile_input *inputs,
+                                const qcompile_output *outputs, qcompile_shape *shapes,
+                                qcompile_error *error) {
+  int variant;
+  qcompile_status status = qc_find_variant(context, inputs, &variant, error);
+  if (status) return status;
+  return qc_call_variant(context, variant, inputs, outputs, shapes, run_on_host, NULL, error);
 }
 
 /* The one symbol that every library has, whatever its prefix. A program may link several libraries

@@ -1,13 +1,11 @@
 /* The run-time extents of states, such as a cache's length, which last from call to call. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "runtime.h"
 
 /* What a call must take the extent to be, if `given` is what its inputs say. */
 static int64_t held_value(const qc_sizes *sizes, const qc_carried *carried, int64_t given) {
-  int64_t stored;
-  memcpy(&stored, sizes->state + carried->offset, sizeof stored);
+  int64_t stored = sizes->cells[carried->cell];
   return stored ? stored - 1 : carried->starts_as_given ? given : carried->low;
 }
 
@@ -39,8 +37,6 @@ qcompile_status qc_recall_size(const qc_sizes *sizes, const qc_carried *carried,
 }
 
 void qc_commit_sizes(const qc_sizes *sizes, const qc_sizing *sizing) {
-  for (int i = 0; i < sizing->carried_count; i++) {
-    int64_t stored = qc_size_of(sizes, sizing->carried[i].following) + 1;
-    memcpy(sizes->state + sizing->carried[i].offset, &stored, sizeof stored);
-  }
+  for (int i = 0; i < sizing->carried_count; i++)
+    sizes->cells[sizing->carried[i].cell] = qc_size_of(sizes, sizing->carried[i].following) + 1;
 }

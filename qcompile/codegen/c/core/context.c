@@ -132,7 +132,6 @@ static qcompile_status create(const qc_plan *level, qc_weights *weights, int thr
                           .threads = threads,
                           .level = level,
                           .weights = weights,
-                          .sizes.values = calloc(level->size_count + 1, sizeof(int64_t)),
                           .pool = qc_pool_create(threads, cores, &context->sizes)};
   if (weights) weights->contexts++;
   lock_contexts();
@@ -140,9 +139,8 @@ static qcompile_status create(const qc_plan *level, qc_weights *weights, int thr
   all_contexts = context;
   unlock_contexts();
 
-  bool allocated = context->pool && context->sizes.values &&
+  bool allocated = context->pool && qc_allocate_sizes(&context->sizes, level) &&
                    map_arena(&context->arena, level->run_memory, threads);
-  if (allocated) context->sizes.state = context->arena.data + level->state_offset;
   qcompile_status status = allocated ? start_workers(context, error) : qc_no_memory(error);
   if (!status && !weights) status = pack_weights(context, error);
   if (!status) qc_clear_state(context);
@@ -205,22 +203,11 @@ void qc_clear_state(qc_context *context) {
   const qc_plan *level = context->level;
   qc_memory memory = memory_of(context, context->arena, level->run_memory);
   qc_lock(&context->call_lock);
-  qc_copy_all(&memory, (qc_copies){level->reset_count, level->resets});
+  qc_reset_states(NULL, level, &memory);
   qc_unlock(&context->call_lock);
 }
 
 /* A call */
-
-static qcompile_status finish(const qc_variant *variant, const qc_memory *memory,
-                              qcompile_error *error) {
-  for (int i = 0; i < variant->check_count; i++)
-    if (!*qc_address(memory, variant->checks[i].passed))
-      return qc_fail(error, QCOMPILE_BAD_VALUE, "%s", variant->checks[i].message);
-  /* Steps write only behind the end of a cache, so a call that fails leaves the state alone. */
-  qc_copy_all(memory, (qc_copies){variant->copy_count, variant->copies});
-  if (variant->sizing) qc_commit_sizes(memory->sizes, variant->sizing);
-  return QCOMPILE_OK;
-}
 
 static qcompile_status use_sizes(qc_context *context, int variant, const int64_t *extents,
                                  qcompile_error *error) {
@@ -251,7 +238,7 @@ static qcompile_status run_variant(qc_context *context, int index, const qc_memo
   /* Profiled calls are not recorded, so that all of them run either with workers or without. */
   if (context->threads > 1 && !times)
     qc_pace_record(pace, qc_now() - start, variant->routine.count);
-  return finish(variant, memory, error);
+  return qc_finish_call(NULL, variant, memory, error);
 }
 
 qcompile_status qc_call_sized(qc_context *context, int variant, void *const *buffers,

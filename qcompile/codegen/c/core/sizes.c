@@ -1,7 +1,14 @@
 /* Works out a call's sizes from its inputs' shapes, and checks them; see plan/sizes.py. */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "runtime.h"
+
+bool qc_allocate_sizes(qc_sizes *sizes, const qc_plan *level) {
+  sizes->values = calloc(level->size_count + level->cell_count + 1, sizeof(int64_t));
+  if (sizes->values) sizes->cells = (int64_t *)(sizes->values + level->size_count);
+  return sizes->values;
+}
 
 static void set_size(qc_sizes *sizes, int slot, int64_t value) {
   atomic_store_explicit(&sizes->values[slot], value, memory_order_release);

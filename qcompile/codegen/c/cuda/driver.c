@@ -26,8 +26,9 @@ static qcompile_status open_driver(qc_driver *cuda, qcompile_error *error) {
 
 static int query(const qc_driver *cuda, qc_gpu *gpu) {
   QC_TRY(cuda->cuInit(0));
-  QC_TRY(cuda->cuDeviceGet(&gpu->device, 0));
+  QC_TRY(cuda->cuDeviceGet(&gpu->device, QC_GPU_ORDINAL));
   QC_TRY(cuda->cuDeviceGetName(gpu->name, sizeof gpu->name - 1, gpu->device));
+  QC_TRY(cuda->cuDeviceGetAttribute(&gpu->integrated, QC_CUDA_INTEGRATED, gpu->device));
   QC_TRY(cuda->cuDeviceGetAttribute(&gpu->major, QC_CUDA_CAPABILITY_MAJOR, gpu->device));
   return cuda->cuDeviceGetAttribute(&gpu->minor, QC_CUDA_CAPABILITY_MINOR, gpu->device);
 }
@@ -43,6 +44,13 @@ qcompile_status qc_find_gpu(qc_driver *cuda, qc_gpu *gpu, qcompile_error *error)
                  qc_code.capability % 10);
 }
 
+/* A cubin carries over to the later GPUs of its generation, but neither to a Tegra nor from one. */
+bool qc_takes_cubins(const qc_gpu *gpu) {
+  enum { ORIN = 87 };
+  if (gpu->major * 10 + gpu->minor == qc_code.capability) return true;
+  return gpu->major == qc_code.capability / 10 && !gpu->integrated && qc_code.capability != ORIN;
+}
+
 qcompile_status qc_driver_status(const qc_driver *cuda, int result, qcompile_error *error) {
   const char *text = NULL;
   switch (result) {
@@ -55,8 +63,9 @@ qcompile_status qc_driver_status(const qc_driver *cuda, int result, qcompile_err
                    "NVIDIA's driver sees no GPU; check CUDA_VISIBLE_DEVICES");
   case QC_CUDA_UNSUPPORTED_PTX_VERSION:
     return qc_fail(error, QCOMPILE_UNSUPPORTED,
-                   "NVIDIA's driver is too old to translate the target %s for this newer GPU; "
-                   "upgrade it, or compile for the GPU's own --target",
+                   "NVIDIA's driver is too old to translate the target %s for this GPU; "
+                   "upgrade it, or compile for the GPU's own --target with an NVRTC of the"
+                   " driver's version",
                    qc_model.target);
   default:
     cuda->cuGetErrorString(result, &text);

@@ -4,16 +4,22 @@
 
 #include <runtime.h>
 
-typedef uint64_t qc_device_address; /* CUdeviceptr */
-typedef void *qc_handle;            /* CUcontext, CUmodule, CUfunction, CUstream or CUgraph(Exec) */
+/* A CUcontext, CUmodule, CUfunction, CUstream, CUevent, CUgraph or CUgraphExec. A CUdeviceptr is
+ * declared as a `char *`, which the 64-bit hosts pass in the same way. */
+typedef void *qc_handle;
 
 enum {
   QC_OLDEST_DRIVER = 12000, /* a cubin of CUDA 12 runs on any driver of CUDA 12 or later */
   QC_CUDA_OUT_OF_MEMORY = 2,
   QC_CUDA_NO_DEVICE = 100,
   QC_CUDA_UNSUPPORTED_PTX_VERSION = 222,
+  QC_CUDA_INTEGRATED = 18, /* attributes of a device */
   QC_CUDA_CAPABILITY_MAJOR = 75,
   QC_CUDA_CAPABILITY_MINOR = 76,
+  QC_CUDA_MEMORY_TYPE = 2, /* attributes of a pointer */
+  QC_CUDA_DEVICE_ORDINAL = 9,
+  QC_CUDA_DEVICE_MEMORY = 2, /* a type of memory */
+  QC_CUDA_EVENT_DISABLE_TIMING = 2,
   QC_CUDA_STREAM_NON_BLOCKING = 1,
   QC_CUDA_CAPTURE_THREAD_LOCAL = 1
 };
@@ -30,16 +36,21 @@ enum {
   F(cuDevicePrimaryCtxRelease, _v2, int)                                                           \
   F(cuCtxPushCurrent, _v2, qc_handle)                                                              \
   F(cuCtxPopCurrent, _v2, qc_handle *)                                                             \
+  F(cuCtxSynchronize, , void)                                                                      \
   F(cuModuleLoadData, , qc_handle *, const void *)                                                 \
   F(cuModuleGetFunction, , qc_handle *, qc_handle, const char *)                                   \
   F(cuModuleUnload, , qc_handle)                                                                   \
-  F(cuMemAlloc, _v2, qc_device_address *, size_t)                                                  \
-  F(cuMemFree, _v2, qc_device_address)                                                             \
-  F(cuMemHostAlloc, , void **, size_t, unsigned)                                                   \
-  F(cuMemFreeHost, , void *)                                                                       \
-  F(cuMemcpyHtoDAsync, _v2, qc_device_address, const void *, size_t, qc_handle)                    \
-  F(cuMemcpyDtoHAsync, _v2, void *, qc_device_address, size_t, qc_handle)                          \
-  F(cuMemcpyDtoDAsync, _v2, qc_device_address, qc_device_address, size_t, qc_handle)               \
+  F(cuMemAlloc, _v2, char **, size_t)                                                              \
+  F(cuMemFree, _v2, char *)                                                                        \
+  F(cuPointerGetAttributes, , unsigned, int *, void **, const char *)                              \
+  F(cuMemcpyHtoDAsync, _v2, char *, const void *, size_t, qc_handle)                               \
+  F(cuMemcpyDtoHAsync, _v2, void *, const char *, size_t, qc_handle)                               \
+  F(cuMemcpyDtoDAsync, _v2, char *, const char *, size_t, qc_handle)                               \
+  F(cuEventCreate, , qc_handle *, unsigned)                                                        \
+  F(cuEventDestroy, _v2, qc_handle)                                                                \
+  F(cuEventRecord, , qc_handle, qc_handle)                                                         \
+  F(cuEventSynchronize, , qc_handle)                                                               \
+  F(cuStreamWaitEvent, , qc_handle, qc_handle, unsigned)                                           \
   F(cuStreamCreate, , qc_handle *, unsigned)                                                       \
   F(cuStreamDestroy, _v2, qc_handle)                                                               \
   F(cuStreamSynchronize, , qc_handle)                                                              \
@@ -73,6 +84,7 @@ typedef struct {
 typedef struct {
   const char *name;
   int32_t image, threads;
+  int32_t sizes; /* how many run-time sizes it takes */
 } qc_kernel;
 
 typedef struct {
@@ -86,19 +98,23 @@ typedef struct {
 
 extern const qc_device_code qc_code;
 
-/* What a step's stage does here: it queues `blocks` blocks of a kernel. `buffers` has the context,
- * and then the driver's list of arguments. */
-int qc_launch(int kernel, void *const *buffers, int32_t blocks);
+/* What a step's stage does here: it queues `blocks` blocks of a kernel. `work` has the executor
+ * and the step. */
+int qc_launch(int kernel, void *const *work, int32_t blocks);
 
 /* driver.c */
 
+enum { QC_GPU_ORDINAL = 0 };
+
 typedef struct {
-  int device, major, minor;
+  int device, major, minor, integrated;
   char name[128];
 } qc_gpu;
 
 /* Opens the driver and finds the first visible GPU, if both suit the library. */
 qcompile_status qc_find_gpu(qc_driver *cuda, qc_gpu *gpu, qcompile_error *error);
+/* Whether NVIDIA promises that the GPU runs the target's machine code. */
+bool qc_takes_cubins(const qc_gpu *gpu);
 /* Converts the driver's result, which may be success, to a status and a message. */
 qcompile_status qc_driver_status(const qc_driver *cuda, int result, qcompile_error *error);
 

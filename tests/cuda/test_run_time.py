@@ -1,0 +1,82 @@
+"""Run-time sizes, branches, loops and caches on a GPU, against a CPU's bits and messages."""
+
+import numpy as np
+import pytest
+
+from qcompile.codegen import write_library
+from qcompile.graph import dims
+from qcompile.layers import read_layers
+from qcompile.lowering.pipeline import lower
+from qcompile.targets import find_target
+from tests.control import onnx_cases as cases
+from tests.cuda.against_cpu import RESET, compare
+from tests.cuda.conftest import TARGET
+from tests.frontends import test_open_indexed_ops as indexed
+from tests.frontends.checks import imported
+from tests.frontends.open_sizes import feeds_at
+from tests.library import test_caches as caches
+from tests.reference import evaluate
+from tests.schedules.harness import side_by_side
+from tests.schedules.test_run_time_sizes import movements, reductions
+
+pytestmark = pytest.mark.xdist_group("cuda")
+
+
+def refusals(outcomes):
+    return [each for each in outcomes if isinstance(each, str)]
+
+
+@pytest.mark.parametrize(
+    ("build", "narrowest"), [pytest.param(movements, 0, marks=pytest.mark.slow), (reductions, 1)]
+)
+def test_kernels_follow_the_sizes(build, narrowest, gpu, tmp_path):
+    ranges = {"n": (1, 3), "h": (1, 80), "w": (narrowest, 200)}
+    module, _ = side_by_side(build(None, *(dims.variable(x, *ranges[x]) for x in ranges)))
+    target = find_target(TARGET)
+    write_library([lower(module, target, 1, [])], target, tmp_path / "gpu.so")
+    sizes = (1, 1, 1), (2, 33, 65), (1, 7, 31), (3, 2, 200), (2, 5, narrowest)
+    fixed = [side_by_side(build(None, *size)) for size in sizes]
+    found = gpu.run(tmp_path / "gpu.so", *(inputs for _, inputs in fixed))
+    for outputs, (module, inputs) in zip(found, fixed, strict=True):
+        for pair in zip(outputs, evaluate(module, *inputs), strict=True):
+            np.testing.assert_array_equal(*pair, strict=True)
+
+
+@pytest.mark.slow
+def test_a_model_with_ranges(gpu, tmp_path):
+    module = imported(indexed.network(), dims=indexed.RANGES)
+    calls = [feeds_at(module, {"n": n, "t": t}) for n, t in [(1, 8), (3, 29), (2, 12)]]
+    calls.append(calls[0] | {"grid": calls[1]["grid"]})
+    outcomes, _ = compare(gpu, indexed.network(), calls, tmp_path, dims=indexed.RANGES)
+    assert ["the inputs disagree" in each for each in refusals(outcomes)] == [True]
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param([cases.of_two_sizes, cases.stacking_while, cases.scanned], id="some"),
+        pytest.param([*cases.CONTROL, cases.quantized_lstm], marks=pytest.mark.slow, id="all"),
+    ],
+)
+def test_branches_and_loops(chosen, gpu, tmp_path):
+    calls = [cases.feeds(call, steps) for call, steps in enumerate([5, 1, 9, 2, 5, 5])]
+    model = cases.model_of(chosen, steps="steps")
+    outcomes, _ = compare(gpu, model, calls, tmp_path, dims={"steps": (1, 9)})
+    assert not refusals(outcomes)
+
+
+@pytest.mark.slow
+def test_a_cache_grows_in_place_and_a_call_that_fails_loses_nothing(gpu, tmp_path):
+    def feed(start, end, ids=caches.IDS):
+        return {"ids": ids[:, start:end], "mask": np.ones((len(ids), end), np.int64)}
+
+    failing = feed(66, 70, caches.IDS + 50), feed(60, 70), feed(66, 67, caches.IDS[:1])
+    calls = [feed(0, 3), feed(3, 62), feed(62, 66), *failing, feed(66, 67), feed(67, 82)]
+    calls += [feed(82, 83), RESET, feed(0, 4, caches.IDS[:1])]
+    ranges = {"batch": "1..2", "new": "1..70", "cached": f"0..{caches.MOST}", "total": "1..90"}
+    outcomes, report = compare(
+        gpu, caches.language_model(), calls, tmp_path, states=caches.STATES, dims=ranges
+    )
+    assert len(refusals(outcomes)) == 4
+    ((layers,),) = read_layers(report.library).values()
+    assert [layer.method for layer in layers if layer.op == "append"] == ["append"] * 2
