@@ -145,6 +145,40 @@ static inline char *qc_address(const qc_memory *memory, qc_place place) {
 void qc_run_iterations(const qc_memory *memory, const qc_step *step, int thread, qc_range range,
                        bool continues);
 
+/* speeds.c. A speed is from 1 to QC_FULL_SPEED, which is that of the fastest threads. */
+
+/* The threads of a larger pool are taken to be equal. */
+enum { QC_FULL_SPEED = 128, QC_MOST_UNEVEN_THREADS = 64 };
+
+typedef struct {
+  int count;
+  float estimates[QC_MOST_UNEVEN_THREADS];
+  /* Since the last revision: whether a step was timed, and who was compared with another thread. */
+  bool has_news, compared[QC_MOST_UNEVEN_THREADS];
+  uint8_t in_use[QC_MOST_UNEVEN_THREADS];
+} qc_speeds;
+
+/* What a thread ran of its own share. All zeros if it is unknown. */
+typedef union {
+  struct {
+    float iterations, nanoseconds;
+  };
+  uint64_t bits;
+} qc_share_time;
+
+/* `times` has an entry for each thread, all of the same step. */
+void qc_compare_speeds(qc_speeds *speeds, const qc_share_time *times);
+/* Brings `in_use` up to date if it is far from the estimates, and returns whether it was. */
+bool qc_revise_speeds(qc_speeds *speeds);
+
+/* shares.c. A thread of speed 0 gets nothing. `halo` is as in qc_depth_first, or else 0. */
+
+/* Thread `i` gets the iterations from `starts[i]` to `starts[i + 1]`. */
+void qc_divide_by_speed(int32_t extent, int halo, int threads, const uint8_t *speeds,
+                        int32_t *starts);
+/* How many of a share's `left` pieces a thief can finish before their owner would. */
+int qc_pieces_to_steal(int left, int halo, int thief_speed, int owner_speed);
+
 /* pool.c */
 
 typedef struct qc_pool qc_pool;

@@ -90,6 +90,8 @@ typedef struct {
   int64_t start, kept, kept_end;
 } qc_view;
 
+enum { QC_HALO_UNIT = 16 }; /* a halo of this size is as much work as a task */
+
 /* A depth-first group of `length` steps. Its last step points to it, and has the group's tasks as
  * its iterations. The other steps have no iterations of their own. */
 typedef struct {
@@ -97,6 +99,7 @@ typedef struct {
   const qc_place *line_buffers;
   const qc_range *ranges; /* by task and step */
   const qc_view *views;   /* by task and line buffer */
+  int32_t halo; /* the extra work of a task that does not follow the one before; see QC_HALO_UNIT */
 } qc_depth_first;
 
 typedef struct {

@@ -33,6 +33,7 @@ from qcompile.support.seal import WEIGHTS_SECTION
 from qcompile.targets import Gpu, Profile
 
 C_FOLDER = Path(__file__).parents[1] / "c"
+_HALO_UNIT = 16  # QC_HALO_UNIT
 
 
 def c_prefix(name: str | None, path: Path) -> str:
@@ -259,7 +260,14 @@ def _depth_first(group: DepthFirstGroup) -> str:
         counted("qc_place", [place(buffer.block) for buffer in buffers]),
         array("qc_range", (braces(*pair) for pair in group.ranges.reshape(-1, 2))),
         array("qc_view", (braces(*view) for view in views.reshape(-1, 3))),
+        round(_HALO_UNIT * _halo(group)),
     )
+
+
+def _halo(group: DepthFirstGroup) -> float:
+    """The iterations that a task shares with the one before, in tasks, if the steps cost alike."""
+    begins, ends = group.ranges[..., 0], group.ranges[..., 1]
+    return float((np.maximum(ends[:-1] - begins[1:], 0).sum(axis=0) / ends[-1]).mean())
 
 
 def _port_table(variants: Sequence[Variant], extent: Callable[[Extent], int]) -> str:

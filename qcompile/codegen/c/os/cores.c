@@ -8,11 +8,6 @@
 
 #include "os/os.h"
 
-/* Tests put a made-up /proc and /sys here. */
-#ifndef QC_ROOT
-#define QC_ROOT ""
-#endif
-
 /* Reads up to two numbers, and leaves alone those that the file lacks. */
 static void read_numbers(const char *mount, const char *group, const char *name, long long *first,
                          long long *second) {

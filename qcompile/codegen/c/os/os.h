@@ -10,6 +10,11 @@
 #include <stdint.h>
 #include <time.h>
 
+/* Tests put a made-up /proc and /sys here. */
+#ifndef QC_ROOT
+#define QC_ROOT ""
+#endif
+
 /* The monotonic clock, in nanoseconds. */
 static inline int64_t qc_now(void) {
   struct timespec time;
@@ -29,6 +34,12 @@ static inline void qc_unlock(qc_mutex *mutex) { pthread_mutex_unlock(mutex); }
 
 /* cores.c */
 
+enum { QC_MOST_RANKED_CORES = 64 };
+
+typedef struct {
+  int number, capacity;
+} qc_core;
+
 /* The cores that a context's threads may run on. */
 typedef struct qc_cores {
   int count;
@@ -36,6 +47,9 @@ typedef struct qc_cores {
   /* If OpenMP has pinned the caller, these are the cores outside its pin. Otherwise none. */
   int other_count;
   cpu_set_t others[8];
+  /* If the threads need cores of several kinds, these are all the cores, the fastest first. */
+  bool is_ranked;
+  qc_core ranked[QC_MOST_RANKED_CORES];
 } qc_cores;
 
 void qc_find_cores(qc_cores *cores);
@@ -54,6 +68,14 @@ void qc_yield(void);
 /* A futex wait: sleeps if `word` has that value, until it is woken, perhaps spuriously. */
 void qc_sleep_if_equal(_Atomic uint32_t *word, uint32_t value);
 void qc_wake_all(_Atomic uint32_t *word);
+
+/* kinds.c */
+
+/* Ranks the cores, if the system says that `threads` of them cannot all be of the fastest kind. */
+void qc_rank_cores(qc_cores *cores, int threads);
+/* The speed of a thread's kind of core, as a fraction of the fastest. The caller is thread 0. */
+float qc_expected_speed(const qc_cores *cores, int thread);
+void qc_hold_to_kind(qc_thread_handle handle, const qc_cores *cores, int thread);
 
 /* The platform's own file */
 

@@ -30,6 +30,7 @@ bool qc_start_thread(qc_thread_handle *handle, void *(*work)(void *), void *argu
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   if (!started) return false;
   pthread_setname_np(*handle, "qcompile");
+  if (cores->is_ranked) qc_hold_to_kind(*handle, cores, number);
   /* A pinned caller cannot make way for a worker, so workers keep off its cores while they can. */
   if (cores->other_count)
     qc_pin_thread(*handle, number <= cores->other_count ? cores->others : cores->mask,

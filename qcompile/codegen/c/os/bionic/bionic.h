@@ -191,6 +191,10 @@ static inline void CPU_SET_S(size_t core, size_t bytes, cpu_set_t *set) {
   if (core / 8 < bytes) ((unsigned char *)set)[core / 8] |= 1 << core % 8;
 }
 
+static inline int CPU_ISSET_S(size_t core, size_t bytes, const cpu_set_t *set) {
+  return core / 8 < bytes && ((const unsigned char *)set)[core / 8] >> core % 8 & 1;
+}
+
 static inline void CPU_XOR_S(size_t bytes, cpu_set_t *to, const cpu_set_t *a, const cpu_set_t *b) {
   for (size_t i = 0; i < bytes; i++) ((char *)to)[i] = ((const char *)a)[i] ^ ((const char *)b)[i];
 }
