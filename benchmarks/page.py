@@ -40,6 +40,9 @@ TABLES = {
     "startup": "startup FOLDER...",
     "language": "language FOLDER...",
     "overhead": "overhead",
+    "threads-serial": "threads serial FOLDER...",
+    "threads-slowed": "threads slowed FOLDER...",
+    "threads-simulated": "threads simulated FOLDER...",
     "levels": f"levels {_RESNET18} {_MOBILENET_ONNX}",
     "roundings": "roundings TFLITE_MODEL...",
     "pixels": (
@@ -63,7 +66,7 @@ TABLES = {
 }
 
 # These take `--libraries`, and so share what they compile.
-_SHARING = "arm", "language", "race", "published", "sizes", "startup", "tuning"
+_SHARING = "arm", "language", "race", "published", "sizes", "startup", "threads", "tuning"
 
 
 def expand(word: str, folders: list[Path], scratch: Path) -> list[str | Path]:

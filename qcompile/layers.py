@@ -34,6 +34,8 @@ class Layer:
     # With run-time sizes, `multiply_adds`, `moved_bytes` and `shape` are of the typical ones, and
     # this is a JSON list of their formulas, in that order.
     formulas: str = ""
+    # A JSON list with a formula for each step: the iterations that threads can share.
+    step_iterations: str = ""
 
     @property
     def dimensions(self) -> dict[str, range]:
@@ -48,6 +50,12 @@ class Layer:
         figures = (value_at(each, {**typical, **sizes}) for each in json.loads(self.formulas))
         multiply_adds, moved_bytes, *shape = (max(int(figure), 0) for figure in figures)
         return replace(self, multiply_adds=multiply_adds, moved_bytes=moved_bytes, shape=(*shape,))
+
+    def iterations_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """For each step, at sizes as for `at`. Empty if the library does not record them."""
+        formulas = json.loads(self.step_iterations or "[]")
+        typical = {name: typical_size(x[0], x[-1]) for name, x in ranges_in(*formulas).items()}
+        return tuple(max(int(value_at(each, {**typical, **sizes})), 0) for each in formulas)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, object]) -> "Layer":

@@ -14,6 +14,7 @@ from qcompile.errors import InputError
 from qcompile.layers import Layer, read_layers
 from qcompile.support.input_sizes import InputSizes, Sizes, read_input_sizes, sizes_text
 from qcompile.tools.chosen_sizes import chosen_sizes
+from qcompile.tools.thread_scaling import ThreadScaling, predict_scaling
 
 WARM_UP_SECONDS = 0.2
 SECONDS = 1.0
@@ -30,6 +31,7 @@ class LayerTiming:
     share: float  # of the time of all layers
     of_peak: float | None  # the least time that the device allows, over the time taken
     bound: str  # what sets that least time: "compute" or "memory"; empty if it is unknown
+    iterations: int | None  # that threads can share, in the layer's longest step
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class VariantTiming:
     min_ms: float
     p90_ms: float
     layers: tuple[LayerTiming, ...]  # in the order in which they run; empty unless asked for
+    scaling: ThreadScaling | None  # known from the layers' times on one thread of a real CPU
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Timing:
         for variant in result["variants"]:
             variant["layers"] = [row.pop("layer") | row for row in variant["layers"]]
             for row in variant["layers"]:
-                del row["formulas"]
+                del row["formulas"], row["step_iterations"]
         return result
 
     def __str__(self) -> str:
@@ -93,6 +96,10 @@ class Timing:
                 f"{variant.calls} calls"
             )
             yield from _table(variant.layers)
+            if variant.scaling:
+                yield str(variant.scaling)
+            elif variant.layers and self.threads > 1:
+                yield "--threads 1 also gives the serial share, and the speed-up on more cores"
             if worst := max(variant.layers, key=lambda each: each.median_ms, default=None):
                 yield f"slowest layer: {worst.layer.tensor!r}, {worst.share:.1%} of the time"
 
@@ -182,6 +189,10 @@ def _time_variant(
     known = {name: statistics.median_low(call[name] for call in stream.calls) for name in sizes}
     if any(layer.dimensions.keys() - sizes.keys() for layer in layers):
         known = variant.counted(sizes, stream.run()) | known
+    iterations = np.array([count for layer in layers for count in layer.iterations_at(known)])
+    scaling = None
+    if steps is not None and len(iterations) and model.threads == 1 and peaks.rate(Peak.INTEGERS):
+        scaling = predict_scaling(np.median(steps, axis=0), iterations)
     return VariantTiming(
         shapes={port.name: list(port.shape) for port in variant.ports_at(sizes)},
         sizes=dict(sizes),
@@ -191,6 +202,7 @@ def _time_variant(
         min_ms=float(times.min()),
         p90_ms=float(np.percentile(times, 90)),
         layers=() if steps is None else tuple(_by_layer(layers, steps, peaks, known)),
+        scaling=scaling,
     )
 
 
@@ -200,14 +212,16 @@ def _by_layer(
     parts = np.split(steps, np.cumsum([layer.steps for layer in layers])[:-1], axis=1)
     medians = [float(np.median(part.sum(axis=1))) for part in parts]
     total = sum(medians) or 1
-    for layer, seconds in zip((each.at(sizes) for each in layers), medians, strict=True):
+    for each, part, seconds in zip(layers, parts, medians, strict=True):
+        layer, counts = each.at(sizes), each.iterations_at(sizes)
+        iterations = counts[np.median(part, axis=0).argmax()] if counts else None
         floor = peaks.floor(layer) if seconds and layer.dimensions.keys() <= sizes.keys() else None
         of_peak, bound = (layer.repetitions * floor[0] / seconds, floor[1]) if floor else (None, "")
-        yield LayerTiming(layer, 1000 * seconds, seconds / total, of_peak, bound)
+        yield LayerTiming(layer, 1000 * seconds, seconds / total, of_peak, bound, iterations)
 
 
 def _table(timings: Sequence[LayerTiming]) -> Iterator[str]:
-    numbers = "ms", "share", "of peak", "multiply-adds", "bytes"
+    numbers = "ms", "share", "of peak", "multiply-adds", "bytes", "iterations"
     rows = [(*numbers, "bound", "method", "op", "result", "tensor")] if timings else []
     for each in timings:
         layer = each.layer
@@ -218,6 +232,7 @@ def _table(timings: Sequence[LayerTiming]) -> Iterator[str]:
                 "" if each.of_peak is None else f"{each.of_peak:.0%}",
                 f"{layer.repetitions * layer.multiply_adds:,}",
                 f"{layer.repetitions * layer.moved_bytes:,}",
+                "" if each.iterations is None else f"{each.iterations:,}",
                 each.bound,
                 layer.method,
                 layer.op,

@@ -11,6 +11,7 @@ from qcompile.devices import Peak, open_device
 from qcompile.layers import read_layers
 from qcompile.targets import find_target
 from qcompile.tools import bench
+from qcompile.tools.thread_scaling import predict_scaling
 from tests.devices.emulation import device_for
 from tests.onnx_models import ModelBuilder, random_array
 
@@ -60,11 +61,33 @@ def test_the_profile(library, capsys):
         assert sum(row.share for row in variant.layers) == pytest.approx(1)
         assert all(row.median_ms > 0 and row.of_peak > 0 and row.bound for row in variant.layers)
     assert "measured peak" in str(timing)
-    assert "64x16   'second'\nslowest layer: " in str(timing)
+    assert "64x16   'second'\nserial share: " in str(timing)
+    assert str(timing).splitlines()[-1].startswith("slowest layer: ")
 
     assert main(["bench", library.library, "--per-layer", "--json"]) == 0
     first, _ = json.loads(capsys.readouterr().out)["variants"][0]["layers"]
     assert {"tensor", "method", "multiply_adds", "median_ms", "share", "of_peak"} <= first.keys()
+
+
+def test_the_prediction_counts_serial_steps_and_idle_cores():
+    scaling = predict_scaling(np.array([1, 1, 2, 4]), np.array([0, 1, 3, 16]))
+    assert (scaling.serial_share, scaling.narrow_share) == (0.25, 0.25)
+    times = {2: 2 + 4 / 3 + 2, 4: 2 + 2 / 3 + 1, 8: 2 + 2 / 3 + 0.5}
+    assert scaling.speed_ups == pytest.approx({cores: 8 / time for cores, time in times.items()})
+
+
+def test_the_serial_share_follows_the_size(model, tmp_path):
+    qcompile.compile(model, tmp_path / "m.so", dims={"rows": "1..4096"})
+    one, many = (
+        qcompile.bench(tmp_path / "m.so", threads=1, per_layer=True, dims={"rows": rows}).as_dict()
+        for rows in (1, 4096)
+    )
+    (one,), (many,) = one["variants"], many["variants"]
+    assert (one["scaling"]["serial_share"], many["scaling"]["serial_share"]) == pytest.approx(
+        (1, 0)
+    )
+    assert [layer["iterations"] for layer in one["layers"]] == [1, 1]
+    assert many["scaling"]["speed_ups"][8] > 6
 
 
 @pytest.mark.parametrize("target", ["aarch64-i8mm", "armv7"])

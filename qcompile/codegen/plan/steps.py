@@ -23,6 +23,7 @@ from qcompile.codegen.plan.sizes import SizeTable, close_gaps
 from qcompile.codegen.plan.stages import BuiltKernel, Launch
 from qcompile.errors import CompileError
 from qcompile.graph import dims
+from qcompile.graph.dim_expressions import extents_as_text
 from qcompile.layers import Layer
 from qcompile.targets import Gpu, Target
 
@@ -236,11 +237,17 @@ def _routine(steps: list[Step], live_out: list[Block], sizes: SizeTable) -> Rout
 
 
 def _layers(steps: list[Step], live: list[int]) -> list[Layer]:
-    runs = [
-        list(run)
-        for _, run in groupby(zip(steps, live, strict=True), lambda pair: id(pair[0].layer))
-    ]
+    iterations = [1 if step.threads == StepThreads.ONE else step.launch.extent for step in steps]
+    for end, step in enumerate(steps, 1):
+        if step.group:
+            iterations[end - step.group.length : end] = [iterations[end - 1]] * step.group.length
+    runs = [[*run] for _, run in groupby(range(len(steps)), lambda n: id(steps[n].layer))]
     return [
-        replace(run[0][0].layer, steps=len(run), live_bytes=max(size for _, size in run))
+        replace(
+            steps[run[0]].layer,
+            steps=len(run),
+            live_bytes=max(live[n] for n in run),
+            step_iterations=extents_as_text(iterations[n] for n in run),
+        )
         for run in runs
     ]
