@@ -143,13 +143,13 @@ def _declare(
         return te.sum(intrinsics.product(x(*at), w(*at), k), axes)
 
     def whole(result: ir.Expr) -> ir.Expr:
-        return total(within(result), reduce(add, (shares(result, n) for n in range(split.sharers))))
+        return total(within(result), reduce(add, (shares(n, result) for n in range(split.sharers))))
 
     shape = padded, pieces, WORDS
     inputs, w = operand(left, "inputs"), operand(right, "weights")
     x = compute(shape, lambda *i: matrices.signed(inputs(*i)), "signed")
     dots = compute((padded, split.sharers), share, "dots")
-    shares = compute((padded, split.sharers), lambda *i: dots(*i), "shares")
+    shares = compute((split.sharers, padded), lambda n, result: dots(result, n), "shares")
     return compute((padded,), whole, "totals")
 
 
@@ -158,7 +158,11 @@ def _schedule(matrices: Matrices, split: _Split, results: int, sch: s_tir.Schedu
     sch.bind(block, "blockIdx.x")
     sch.parallel(result)
     sch.set_scope("totals", 0, "local")
-    thread = sch.fuse(*place(sch, "shares", block, "shared"))
+    sharer, own = place(sch, "shares", block, "shared")
+    sch.reorder(own, sharer)
+    thread = sch.fuse(own, sharer)
+    # Each sharer's accumulators start in the bank after those that a warp stores for the last.
+    sch.storage_align("shares", 0, 0, WARP, WARP // split.sharers % WARP)
     sch.parallel(thread)
     *_, k_block, word, k = place(sch, "dots", thread)
     unroll(sch, word, place(sch, "signed", k_block)[-1])

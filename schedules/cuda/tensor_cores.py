@@ -22,13 +22,14 @@ from qcompile.schedules.cuda import dp4a, intrinsics, wmma
 from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.matrices import Matrices, Weights, matrices_of
 from qcompile.schedules.cuda.threads import BARRIER, WARP, attach_results, place, unroll
-from qcompile.schedules.cuda.tiling import SKEW, BlockTiling, tilings
+from qcompile.schedules.cuda.tiling import PIECES_TOGETHER, SKEW, BlockTiling, tilings
 from qcompile.schedules.cuda.wmma import TILE
 from qcompile.schedules.tir.loops import extent_of, round_up, unravel
 from qcompile.targets import Gpu
 
 # With fewer rows or columns, most of every tile would be padding.
 _FEWEST = TILE // 2
+_ROW_AXIS = 2  # of the accumulators
 _PIECE_AXIS = 4  # the axis of pieces in a staged operand
 
 
@@ -79,8 +80,7 @@ def _declare(
 
     def total(batch: ir.Expr, row: ir.Expr, group: ir.Expr, column: ir.Expr) -> ir.Expr:
         gemm = matrices.gemm(batch, group)
-        cell = row // TILE, column // TILE, row % TILE, column % TILE
-        value = reduce(add, (acc(gemm, part, *cell) for part in range(tiling.slices)))
+        value = reduce(add, (acc(gemm, part, row, column) for part in range(tiling.slices)))
         at = gemm, te.min(row, sizes.rows - 1), te.min(column, sizes.columns - 1)
         return matrices.total(kernel, weights, at, value, row_sums)
 
@@ -90,7 +90,11 @@ def _declare(
     w = _operand("right", (sizes.gemms, columns, padded_k), tiling, tiling.columns, packed)
     shape = sizes.gemms, tiling.slices, rows // TILE, columns // TILE, TILE, TILE
     dots = compute(shape, dot, "dots")
-    acc = compute(shape, lambda *i: dots(*i), "accumulators")
+    acc = compute(
+        (sizes.gemms, tiling.slices, rows, columns),
+        lambda gemm, part, i, j: dots(gemm, part, i // TILE, j // TILE, i % TILE, j % TILE),
+        "accumulators",
+    )
     batches, _, groups, _ = matrices.view
     return compute((batches, rows, groups, columns), total, "totals")
 
@@ -136,15 +140,20 @@ def _schedule(matrices: Matrices, tiling: BlockTiling, results: int, sch: s_tir.
     down, row = sch.split(row, [None, tiling.rows])
     across, column = sch.split(column, [None, tiling.columns])
     sch.reorder(group, down, across, row, column)
-    block, result = sch.fuse(batch, group, down, across), sch.fuse(row, column)
+    rows = [row]
+    if tiling.columns < WARP:  # a warp reads two rows, which must be two apart to share no bank
+        outer, pair, row = sch.split(row, [None, 2, 2])
+        sch.reorder(row, pair)
+        rows = [outer, row, pair]
+    block, result = sch.fuse(batch, group, down, across), sch.fuse(*rows, column)
     sch.bind(block, "blockIdx.x")
     sch.parallel(result)
     sch.set_scope("totals", 0, "local")
 
-    gemm, part, down, across, store, _ = place(sch, "accumulators", block, "shared")
-    warp_row, down = sch.split(down, [tiling.warps_down, None])
-    warp_column, across = sch.split(across, [tiling.warps_across, None])
-    sch.reorder(warp_column, down)
+    gemm, part, row, column = place(sch, "accumulators", block, "shared")
+    warp_row, down, store = sch.split(row, [tiling.warps_down, None, TILE])
+    warp_column, across, column = sch.split(column, [tiling.warps_across, None, TILE])
+    sch.reorder(warp_column, down, across, store)
     warp = sch.fuse(gemm, part, warp_row, warp_column)
     sch.bind(warp, "threadIdx.y")
     unroll(sch, down, across)
@@ -159,7 +168,7 @@ def _schedule(matrices: Matrices, tiling: BlockTiling, results: int, sch: s_tir.
     _share_out(sch, place(sch, "left_fetched", k_block), tiling, whole=matrices.has_whole_pieces)
     _share_out(sch, place(sch, "right_fetched", k_block), tiling)
     for name in "left_staged", "right_staged":
-        sch.storage_align(name, 0, _PIECE_AXIS, WARP, SKEW)
+        sch.storage_align(name, 0, _PIECE_AXIS, WARP, tiling.piece_skew)
     attach_results(sch, results, result)
 
     start = sch.decompose_reduction("dots", k_block)
@@ -167,7 +176,9 @@ def _schedule(matrices: Matrices, tiling: BlockTiling, results: int, sch: s_tir.
     sch.tensorize(load_left, wmma.move("load_left_tile"))
     sch.tensorize(load_right, wmma.move("load_right_tile"))
     sch.tensorize(i, wmma.multiply())
-    sch.tensorize(store, wmma.move("store_tile"))
+    stored = sch.blockize(store)
+    sch.tensorize(stored, wmma.move("store_tile", tiling.columns + SKEW))
+    sch.storage_align(stored, 0, _ROW_AXIS, 2 * SKEW, SKEW)
     sch.unroll(turn)
     for loop in staging, turn, result:
         sch.annotate(loop, BARRIER, 1)
@@ -183,8 +194,9 @@ def _share_out(
 ) -> LoopRV:
     """Gives adjacent threads adjacent pieces of a line, and returns the outermost loop."""
     *outer, piece, across, tile, i, word = loops
-    sch.reorder(across, tile, i, piece)
-    warp, thread = sch.split(sch.fuse(tile, i, piece), [tiling.threads // WARP, WARP])
+    run, piece = sch.split(piece, [None, min(extent_of(sch, piece), PIECES_TOGETHER)])
+    sch.reorder(across, tile, run, i, piece)
+    warp, thread = sch.split(sch.fuse(tile, run, i, piece), [tiling.threads // WARP, WARP])
     sch.bind(warp, "threadIdx.y")
     sch.bind(thread, "threadIdx.x")
     unroll(sch, *outer, across)

@@ -12,8 +12,11 @@ from qcompile.schedules.cuda.threads import FETCH_CYCLES, SHARED_BYTES, WARP
 from qcompile.schedules.cuda.wmma import TILE
 from qcompile.targets import Gpu
 
-# Words of padding between pieces, against bank conflicts. wmma needs multiples of 32 bytes.
+# Words of padding against bank conflicts, which wmma wants in multiples of 32 bytes. A warp stores
+# accumulators in four rows at a time, eight words of each, so rows lie an odd multiple of it apart.
 SKEW = 8
+# Eight threads stage their pieces at a time. Skews can set at most this many of one line apart.
+PIECES_TOGETHER = WARP // SKEW
 
 # Round figures, which no measurement has refined yet.
 _BYTES_PER_CYCLE = 32  # from the L2 cache to one multiprocessor
@@ -40,6 +43,11 @@ class BlockTiling:
         return self.depth // PIECE
 
     @property
+    def piece_skew(self) -> int:
+        """The padding after the same piece of all lines, which puts the next in other banks."""
+        return WARP // min(self.pieces, PIECES_TOGETHER) % WARP
+
+    @property
     def warp_tiles(self) -> tuple[int, int]:
         return self.rows // (TILE * self.warps_down), self.columns // (TILE * self.warps_across)
 
@@ -50,8 +58,8 @@ class BlockTiling:
 
     @property
     def shared_words(self) -> int:
-        staged = self.pieces * ((self.rows + self.columns) * WORDS + 2 * SKEW)
-        return staged + self.slices * self.rows * self.columns
+        staged = self.pieces * ((self.rows + self.columns) * WORDS + 2 * self.piece_skew)
+        return staged + self.slices * self.rows * (self.columns + SKEW)
 
     def blocks(self, sizes: GemmSizes) -> int:
         return sizes.gemms * tiles(sizes.rows, self.rows) * tiles(sizes.columns, self.columns)

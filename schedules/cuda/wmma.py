@@ -1,4 +1,4 @@
-"""The tensor cores' instructions as tensor intrinsics, on tiles that are contiguous.
+"""The tensor cores' instructions as tensor intrinsics. Tiles of operands are contiguous.
 
 A tensor in one of these scopes is spread over the registers of a warp.
 """
@@ -23,7 +23,8 @@ _MOVES = {
 
 @cache
 @no_type_check
-def move(function: str) -> str:
+def move(function: str, *stride: int) -> str:
+    """`store_tile` takes the words from one row to the next in shared memory."""
     width, origin, destination = _MOVES[function]
 
     @T.prim_func(s_tir=True)
@@ -47,9 +48,9 @@ def move(function: str) -> str:
         with T.sblock("root"):
             T.reads(tile[0:TILE, 0:width])
             T.writes(copy[0:TILE, 0:width])
-            T.evaluate(T.call_extern("int32", function, copy[0, 0], tile[0, 0]))
+            T.evaluate(T.call_extern("int32", function, copy[0, 0], tile[0, 0], *stride))
 
-    return register(function, description, implementation)
+    return register(".".join(map(str, (function, *stride))), description, implementation)
 
 
 @cache

@@ -40,15 +40,17 @@ def suppress(rng, shape, count, per_class, lowest):
     return of_arrays(partial(ops.suppress, **limits), scores, scores.max(1), corners)
 
 
-def test_each_op(check):
-    rng = np.random.default_rng(0)
-    problems = [
+def each_op(rng):
+    return [
         top(tied(rng, 2, 1300), 150),
         of_arrays(ops.true_positions, rng.random(4500) < 0.4),
         suppress_each(rng, (2, 2, 300), 9, 5, 12),
         suppress(rng, (70, 5), 20, 6, 4.0),
     ]
-    assert check(problems) == ["ranking"] * 4
+
+
+def test_each_op(check):
+    assert check(each_op(np.random.default_rng(0))) == ["ranking"] * 4
 
 
 @pytest.mark.slow

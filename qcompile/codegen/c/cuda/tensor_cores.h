@@ -39,13 +39,13 @@ __device__ inline void multiply_tiles(int &acc, const int &left, const int &righ
                : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(b[1]));
 }
 
-/* Stores the accumulators as 16 rows of 16 words that are aligned to 32 bytes. */
-__device__ inline void store_tile(int &tile, const int &acc) {
+/* Stores the accumulators as 16 rows of 16 words, `stride` words apart and aligned to 32 bytes. */
+__device__ inline void store_tile(int &tile, const int &acc, int stride) {
   const int *s = &acc;
   asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.shared.s32 "
-               "[%0], {%1, %2, %3, %4, %5, %6, %7, %8}, 16;"
+               "[%0], {%1, %2, %3, %4, %5, %6, %7, %8}, %9;"
                :
                : "r"(shared_address(tile)), "r"(s[0]), "r"(s[1]), "r"(s[2]), "r"(s[3]), "r"(s[4]),
-                 "r"(s[5]), "r"(s[6]), "r"(s[7])
+                 "r"(s[5]), "r"(s[6]), "r"(s[7]), "r"(stride)
                : "memory");
 }
