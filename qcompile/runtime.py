@@ -5,6 +5,7 @@ from __future__ import annotations  # boards may have an older Python
 import _ctypes
 import ctypes
 import json
+import math
 import operator
 import os
 import platform
@@ -13,9 +14,10 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int, c_size_t, c_void_p
 from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -23,7 +25,7 @@ import numpy as np
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-__all__ = ["LoadError", "Model", "Port", "describe", "load"]
+__all__ = ["GpuArray", "LoadError", "Model", "Port", "describe", "load"]
 
 FORMAT_VERSION = 2
 DESCRIPTION_SECTION = ".qcompile"
@@ -45,8 +47,15 @@ _Result = TypeVar("_Result")
 _NO_RESOURCES = 4  # qcompile_status
 ErrorText = c_char * 512  # qcompile_error
 
+_SUB_BYTE_TYPES = "int4", "uint4", "int2", "uint2"
+
+# From dlpack.h.
+_DL_CPU, _DL_CUDA, _DL_ON_A_GPU = 1, 2, (2, 13)  # the last is managed memory
+_DL_TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+_DL_VERSIONED_HEADER_BYTES = 32  # before the tensor: the version, two pointers and the flags
+
 # Looked up once, since a call takes only microseconds.
-_as_array, _empty, _word_at = np.asarray, np.empty, ctypes.c_size_t.from_address
+_as_array, _empty, _word_at = np.asarray, np.empty, c_size_t.from_address
 # In NumPy's C ABI an array's address follows Python's header. `ctypes.data` is ten times slower.
 _DATA_OFFSET = object.__basicsize__
 
@@ -76,7 +85,11 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     `threads` defaults to QCOMPILE_THREADS, or else to the cores that this process may use.
     It is never more than the cores that the process may run on.
     """
-    return Model(*open_library(path, threads))
+    return _model_of(*open_library(path, threads))
+
+
+def _model_of(library: _Library, context: int) -> Model:
+    return (Model if library.gpu is None else _GpuModel)(library, context)
 
 
 def open_library(path: str | os.PathLike[str], threads: int | None) -> tuple[_Library, int]:
@@ -168,7 +181,8 @@ class Model:
     def context(self, threads: int | None = None) -> Model:
         """A context over the same weights that can run at the same time as this one."""
         library, count = self._library, thread_count(threads)
-        return Model(library, library.new_context(library.interface.share, self._context, count))
+        context = library.new_context(library.interface.share, self._context, count)
+        return _model_of(library, context)
 
     def reset(self) -> None:
         """Clears what the model remembers between calls, if anything."""
@@ -221,6 +235,172 @@ class Model:
             if shape != before:  # values have decided, so the array had room for the most
                 array.resize(shape, refcheck=False)
         return outputs
+
+
+class _GpuModel(Model):
+    """A model that also takes tensors on its GPU, by DLPack. Its outputs then stay there."""
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        on_gpu = [*map(_is_on_a_gpu, inputs)]
+        if not any(on_gpu):
+            return super()._run(inputs)
+        library, names = (
+            self._library,
+            [*self._signature.input_names, *map(str, range(len(inputs)))],
+        )
+        arrays: list[Any] = [
+            _BorrowedTensor(self, x, name) if borrowed else _as_array(x, None, "C")
+            for x, name, borrowed in zip(inputs, names, on_gpu)
+        ]
+        variant = self._signature.variant_for(arrays)
+        extents = variant.extents(*[extent for array in arrays for extent in array.shape])
+        shapes: list[Any] = [port.shape for port in variant.outputs]
+        if variant.has_run_time_sizes:
+            _checked(library.interface.resolve, self._context, variant.index, extents)
+            shapes = variant.output_shapes(extents)
+        outputs = [GpuArray(self, x, port.dtype) for x, port in zip(shapes, variant.outputs)]
+        addresses = [x.address if there else x.ctypes.data for x, there in zip(arrays, on_gpu)]
+        buffers = variant.pack(*addresses, *(y.address for y in outputs))
+        # It waits for the GPU, so the inputs are free again and any stream may read the outputs.
+        _checked(library.gpu.call, self._context, variant.index, buffers, extents)
+        if variant.has_run_time_sizes:
+            for array, shape in zip(outputs, variant.output_shapes(extents)):
+                array.shape = tuple(shape)
+        return outputs
+
+
+class GpuArray:
+    """A dense output in the GPU's memory, for `torch.from_dlpack` and the like.
+
+    The memory lasts as long as this object or any tensor made from it. `np.asarray` copies it.
+    """
+
+    def __init__(self, model: Model, shape: Sequence[int], dtype: np.dtype) -> None:
+        self.shape, self.dtype, self._library = tuple(shape), dtype, model._library
+        self._handle, nbytes = c_void_p(), math.prod(shape) * dtype.itemsize
+        _checked(self._library.gpu.allocate, model._context, nbytes, ctypes.byref(self._handle))
+        weakref.finalize(self, self._library.free_tensor, self._handle).atexit = False
+        self.address: int = ctypes.cast(self._handle, POINTER(c_size_t))[0]
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DL_CUDA, 0
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        """The values are complete, so the consumer's `stream` has nothing to wait for."""
+        wanted = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
+        if wanted == (_DL_CPU, 0) and copy is not False:
+            return _capsule_of(np.asarray(self), max_version)
+        if wanted != self.__dlpack_device__() or copy:
+            raise BufferError("a GpuArray can only be shared on its GPU, or copied to the host")
+        # NumPy makes the capsule, without reading the data. Its deleter is C code that any thread
+        # may call at any time, which a callback of ctypes is not.
+        layout = {
+            "data": (self.address, False),
+            "shape": self.shape,
+            "typestr": f"<u{self.dtype.itemsize}",
+            "version": 3,
+        }
+        view = SimpleNamespace(owner=self, __array_interface__=layout)
+        capsule = _capsule_of(np.asarray(view), max_version)
+        tensor, kind = _tensor_in(capsule), self.dtype.name.rstrip("0123456789")
+        tensor.device_type, tensor.device_id = wanted
+        if self.dtype.name not in _SUB_BYTE_TYPES:  # those go as a byte each
+            tensor.code = _DL_TYPE_CODES[kind]
+        return capsule
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a GpuArray cannot be brought to the host without a copy")
+        array = _empty(self.shape, self.dtype)
+        _checked(self._library.gpu.read, self._handle, array.ctypes.data, array.nbytes)
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a GpuArray cannot be copied or pickled; np.asarray copies it to the host")
+
+    def __repr__(self) -> str:
+        return f"<qcompile GpuArray {self.dtype} {list(self.shape)}>"
+
+
+class _BorrowedTensor:
+    """An input on the GPU. It holds the capsule unconsumed, so dropping it releases the tensor."""
+
+    def __init__(self, model: Model, value: Any, name: str) -> None:
+        if device := value.__dlpack_device__()[1]:
+            raise ValueError(
+                f"{name!r} is on GPU {device}, but the model is on GPU 0; "
+                "CUDA_VISIBLE_DEVICES chooses its GPU"
+            )
+        # The producer makes the context's stream wait for whatever still writes the tensor.
+        stream = model._library.gpu.stream(model._context)
+        self._model, self._capsule = model, _capsule_of(value, (1, 0), stream=stream)
+        tensor = _tensor_in(self._capsule)
+        self.address, self.ndim = (tensor.data or 0) + tensor.byte_offset, tensor.ndim
+        self.shape = tuple(tensor.shape[axis] for axis in range(self.ndim))
+        kind = next((k for k, code in _DL_TYPE_CODES.items() if code == tensor.code), None)
+        try:
+            self.dtype = _dtype(kind if kind == "bool" else f"{kind}{tensor.bits * tensor.lanes}")
+        except TypeError:
+            raise TypeError(
+                f"{name!r} has DLPack's type {tensor.code}, which no port has"
+            ) from None
+        for axis, extent in enumerate(self.shape if tensor.strides and all(self.shape) else ()):
+            if extent > 1 and tensor.strides[axis] != math.prod(self.shape[axis + 1 :]):
+                raise ValueError(f"{name!r} is not contiguous; on a GPU it must be, in C order")
+
+    def __bool__(self) -> bool:
+        """The value of a flag that chooses the variant."""
+        flag, model = ctypes.c_bool(), self._model
+        _checked(model._library.gpu.read_input, model._context, ctypes.byref(flag), self.address, 1)
+        return flag.value
+
+
+class _DLTensor(ctypes.Structure):
+    """`DLTensor` of dlpack.h."""
+
+    _fields_ = (
+        *(("data", c_void_p), ("device_type", c_int), ("device_id", c_int), ("ndim", c_int)),
+        *(("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16)),
+        *(("shape", POINTER(ctypes.c_int64)), ("strides", POINTER(ctypes.c_int64))),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def _is_on_a_gpu(value: Any) -> bool:
+    device = getattr(value, "__dlpack_device__", None)
+    return type(value) is not np.ndarray and bool(device and device()[0] in _DL_ON_A_GPU)
+
+
+def _capsule_of(producer: Any, max_version: Any, **options: int) -> Any:
+    try:
+        return producer.__dlpack__(max_version=max_version, **options)
+    except TypeError:  # it is older than DLPack 1.0
+        return producer.__dlpack__(**options)
+
+
+def _tensor_in(capsule: Any) -> _DLTensor:
+    def python(name: str, result: type, *arguments: type) -> Any:
+        return ctypes.PYFUNCTYPE(result, ctypes.py_object, *arguments)((name, ctypes.pythonapi))
+
+    name = python("PyCapsule_GetName", c_char_p)(capsule)
+    address = python("PyCapsule_GetPointer", c_void_p, c_char_p)(capsule, name)
+    if name == b"dltensor":
+        return _DLTensor.from_address(address)
+    if name != b"dltensor_versioned" or ctypes.c_uint32.from_address(address).value != 1:
+        raise BufferError("a tensor's capsule is used already, or of a DLPack after version 1")
+    return _DLTensor.from_address(address + _DL_VERSIONED_HEADER_BYTES)
+
+
+def _checked(function: Callable[..., int], *arguments: object) -> None:
+    if status := function(*arguments, error := ErrorText()):
+        raise call_error(status, error.value)
 
 
 class Signature:
@@ -300,10 +480,23 @@ class _Interface(ctypes.Structure):
         ("level_name", CFUNCTYPE(c_char_p, c_void_p)),
         ("step_count", CFUNCTYPE(c_int, c_void_p, c_int)),
         ("time_steps", CFUNCTYPE(c_int, c_void_p, c_int, c_char_p, c_void_p, POINTER(c_char))),
-        ("measure", CFUNCTYPE(ctypes.c_double, c_void_p, c_int, ctypes.c_size_t)),
+        ("measure", CFUNCTYPE(ctypes.c_double, c_void_p, c_int, c_size_t)),
         # Libraries of format 1 may end here.
         ("resolve", CFUNCTYPE(c_int)),
         ("call_sized", CFUNCTYPE(c_int)),
+    )
+
+
+class _GpuInterface(ctypes.Structure):
+    """`qcompile_gpu_interface` of cuda/tensors.c."""
+
+    _fields_ = (
+        ("stream", CFUNCTYPE(c_void_p, c_void_p)),
+        ("call", CFUNCTYPE(c_int, c_void_p, c_int, c_char_p, c_void_p, c_char_p)),
+        ("read_input", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t, c_char_p)),
+        ("allocate", CFUNCTYPE(c_int, c_void_p, c_size_t, c_void_p, c_char_p)),
+        ("read", CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t, c_char_p)),
+        ("free", CFUNCTYPE(None, c_void_p)),
     )
 
 
@@ -321,7 +514,7 @@ class _Outputs(dict[str, np.ndarray]):
 
 def _dtype(name: str) -> np.dtype:
     """NumPy lacks bfloat16, int4 and the like. Without ml_dtypes, such a port takes their bits."""
-    if name not in ("bfloat16", "int4", "uint4", "int2", "uint2"):
+    if name not in ("bfloat16", *_SUB_BYTE_TYPES):
         return np.dtype(name)
     try:
         import ml_dtypes
@@ -394,6 +587,8 @@ class _Library:
             self.interface = _Interface.in_dll(handle, INTERFACE_SYMBOL)
         except ValueError:
             raise LoadError(f"{path}: {_FOREIGN}") from None
+        is_gpu = hasattr(handle, GPU_INTERFACE_SYMBOL)
+        self.gpu: Any = _GpuInterface.in_dll(handle, GPU_INTERFACE_SYMBOL) if is_gpu else None
         # The description is read from the loaded library, since the file may have been replaced.
         self.signature = Signature(json.loads(self.interface.description[0]))
 
@@ -406,6 +601,9 @@ class _Library:
 
     def free_context(self, context: int) -> None:
         self.interface.close(context)
+
+    def free_tensor(self, handle: c_void_p) -> None:
+        self.gpu.free(handle)
 
 
 def thread_count(threads: int | None) -> int:

@@ -4,7 +4,6 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from tvm.relax import op
 
@@ -73,9 +72,24 @@ with ThreadPoolExecutor(4) as pool:
     assert stand_in.evaluate(code, library) == sorted([*range(5, 25)] * 2)
 
 
-def test_a_newer_gpu_takes_the_ptx(stand_in, library):
-    ((_, after, _),) = stand_in.run(library, [np.int32([1, 2])], sm=120)
-    assert after.tolist() == [6, 7]
+@pytest.mark.parametrize(
+    ("settings", "translated"),
+    [
+        ({}, False),
+        ({"tegra": 1}, False),
+        ({"rejects_cubins": 1}, True),
+        ({"sm": 120}, True),
+        ({"sm": SM + 2}, SM == 87),  # a later GPU of the target's generation
+        ({"sm": SM + 2, "tegra": 1}, True),
+    ],
+)
+def test_a_gpu_that_cannot_take_the_cubin_takes_the_ptx(stand_in, library, settings, translated):
+    code = """
+import ctypes, numpy as np
+after = runtime.load(arguments[0])(np.int32([1, 2]))[1].tolist()
+result = after, ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "stand_in_translations").value > 0
+"""
+    assert stand_in.evaluate(code, library, **settings) == ([6, 7], translated)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +99,7 @@ def test_a_newer_gpu_takes_the_ptx(stand_in, library):
         ({"gpus": 0}, "sees no GPU"),
         ({"sm": 75}, f"capability 7.5, and the target {TARGET} needs {SM / 10}"),
         ({"sm": 120, "version": 12020}, "too old to translate"),
+        ({"rejects_cubins": 1, "version": 12020}, "too old to translate"),
         *(({"failing_allocation": n}, "not enough GPU memory") for n in range(1, 6)),
     ],
 )

@@ -4,12 +4,14 @@
 /* Kernels load whole vectors, and may take any tensor to be aligned like those in the arena. */
 enum { KERNEL_ALIGNMENT = 64 };
 
+enum qc_whereabouts { QC_ON_HOST, QC_ON_DEVICE, QC_ON_EITHER };
+
 typedef struct {
   int variant;
   void *const *buffers;
   int64_t *extents; /* may be NULL if the variant's sizes are fixed */
   int64_t *times;
-  bool on_device;
+  enum qc_whereabouts buffers_are;
 } qc_request;
 
 static const qc_sizing *sizing_of(int variant) { return qc_model.levels->variants[variant].sizing; }
@@ -36,16 +38,19 @@ static void count_bytes(const qc_request *call, size_t *bytes) {
         sizing_of(call->variant) ? qc_bytes_at(&ports[i], call->extents + first) : ports[i].bytes;
 }
 
-/* A kernel that touched any other memory would break the CUDA context of the whole process. */
-static qcompile_status expect_on_device(qc_executor *executor, const void *data, const char *name,
-                                        qcompile_error *error) {
+/* Asks the driver, since a kernel that touches other memory breaks the process's CUDA context. */
+static qcompile_status locate(qc_executor *executor, enum qc_whereabouts allowed, int port,
+                              const void *data, bool *on_device, qcompile_error *error) {
   int kind = 0, ordinal = 0, attributes[] = {QC_CUDA_MEMORY_TYPE, QC_CUDA_DEVICE_ORDINAL};
-  if (QC_DO(executor, cuPointerGetAttributes, 2, attributes, (void *[]){&kind, &ordinal}, data))
-    return qc_driver_status(executor->cuda, executor->failure, error);
-  if (kind != QC_CUDA_DEVICE_MEMORY)
-    return qc_fail(error, QCOMPILE_BAD_ARGUMENT, "the data of \"%s\" is not in a GPU's memory", name);
-  if (ordinal != QC_GPU_ORDINAL)
-    return qc_fail(error, QCOMPILE_BAD_ARGUMENT,
+  if (allowed != QC_ON_HOST)
+    QC_DO(executor, cuPointerGetAttributes, 2, attributes, (void *[]){&kind, &ordinal}, data);
+  *on_device = kind == QC_CUDA_DEVICE_MEMORY;
+  const qcompile_status bad = QCOMPILE_BAD_ARGUMENT;
+  const char *name = qc_model.ports[0][port].name;
+  if (!*on_device && allowed == QC_ON_DEVICE)
+    return qc_fail(error, bad, "the data of \"%s\" is not in a GPU's memory", name);
+  if (*on_device && ordinal != QC_GPU_ORDINAL)
+    return qc_fail(error, bad,
                    "the data of \"%s\" is on GPU %d, but the model is on GPU %d; "
                    "CUDA_VISIBLE_DEVICES chooses its GPU",
                    name, ordinal, QC_GPU_ORDINAL);
@@ -54,33 +59,32 @@ static qcompile_status expect_on_device(qc_executor *executor, const void *data,
 
 /* Chooses where the kernels find each port, and brings the inputs there. */
 static qcompile_status place_ports(qc_executor *executor, const qc_request *call, void **places,
-                                   qcompile_error *error) {
+                                   bool *on_device, qcompile_error *error) {
   size_t bytes[qc_port_count()];
   count_bytes(call, bytes);
   for (int i = 0; i < qc_port_count(); i++) {
     void *given = call->buffers[i];
     places[i] = executor->context->ports + qc_port_offset(call->variant, i);
     if (!bytes[i]) continue;
-    if (call->on_device) {
-      qcompile_status status = expect_on_device(executor, given, qc_model.ports[0][i].name, error);
-      if (status) return status;
-      if ((uintptr_t)given % KERNEL_ALIGNMENT == 0)
-        places[i] = given;
-      else if (i < qc_model.inputs)
-        qc_execute_copy(executor, places[i], given, bytes[i]);
-    } else if (i < qc_model.inputs) {
+    qcompile_status status = locate(executor, call->buffers_are, i, given, &on_device[i], error);
+    if (status) return status;
+    if (on_device[i] && (uintptr_t)given % KERNEL_ALIGNMENT == 0)
+      places[i] = given;
+    else if (i < qc_model.inputs && on_device[i])
+      qc_execute_copy(executor, places[i], given, bytes[i]);
+    else if (i < qc_model.inputs)
       QC_DO(executor, cuMemcpyHtoDAsync, places[i], given, bytes[i], executor->stream);
-    }
   }
   return QCOMPILE_OK;
 }
 
-static void deliver_outputs(qc_executor *executor, const qc_request *call, void *const *places) {
+static void deliver_outputs(qc_executor *executor, const qc_request *call, void *const *places,
+                            const bool *on_device) {
   size_t bytes[qc_port_count()];
   count_bytes(call, bytes);
   for (int i = qc_model.inputs; i < qc_port_count(); i++) {
     if (!bytes[i] || places[i] == call->buffers[i]) continue;
-    if (call->on_device)
+    if (on_device[i])
       qc_execute_copy(executor, call->buffers[i], places[i], bytes[i]);
     else
       QC_DO(executor, cuMemcpyDtoHAsync, call->buffers[i], places[i], bytes[i], executor->stream);
@@ -99,19 +103,20 @@ static qcompile_status run_request(qc_context *context, const qc_request *call, 
                                    qcompile_error *error) {
   const qc_variant *variant = &qc_model.levels->variants[call->variant];
   void *places[qc_port_count()];
+  bool on_device[qc_port_count()];
   qc_executor work;
   qc_begin_work(&work, context, stream);
   work.memory.caller = places;
   qcompile_status status = QCOMPILE_OK;
   if (variant->sizing) status = use_sizes(context, call->variant, call->extents, error);
   if (!status && variant->sizing) status = qc_expect_room(&context->sizes, call->extents, error);
-  if (!status) status = place_ports(&work, call, places, error);
+  if (!status) status = place_ports(&work, call, places, on_device, error);
   if (!status) status = run_steps(&work, call, error);
   if (!status) status = qc_driver_status(work.cuda, work.failure, error);
   if (!status) status = qc_finish_call(&work, variant, &work.memory, error);
   if (!status && variant->sizing) qc_write_output_extents(&context->sizes, true, call->extents);
-  if (!status) deliver_outputs(&work, call, places);
-  if (!call->on_device) qc_await_stream(&work);
+  if (!status) deliver_outputs(&work, call, places, on_device);
+  if (call->buffers_are != QC_ON_DEVICE) qc_await_stream(&work);
   return qc_end_work(&work, status, error);
 }
 
@@ -119,7 +124,7 @@ static qcompile_status run_request(qc_context *context, const qc_request *call, 
 
 qcompile_status qc_call_sized(qc_context *context, int variant, void *const *buffers,
                               int64_t *extents, int64_t *times, qcompile_error *error) {
-  qc_request call = {variant, buffers, extents, times};
+  qc_request call = {variant, buffers, extents, times, QC_ON_HOST};
   return run_request(context, &call, context->stream, error);
 }
 
@@ -135,9 +140,15 @@ qcompile_status qc_call(qc_context *context, int variant, void *const *buffers,
 
 /* In the GPU's memory */
 
-qcompile_status qc_queue_call(qc_context *context, int variant, void *const *buffers,
-                              int64_t *extents, void *stream, qcompile_error *error) {
-  qc_request call = {variant, buffers, extents, .on_device = true};
+qcompile_status qc_call_anywhere(qc_context *context, int variant, void *const *buffers,
+                                 int64_t *extents, qcompile_error *error) {
+  qc_request call = {variant, buffers, extents, NULL, QC_ON_EITHER};
+  return run_request(context, &call, context->stream, error);
+}
+
+static qcompile_status queue_call(qc_context *context, int variant, void *const *buffers,
+                                  int64_t *extents, void *stream, qcompile_error *error) {
+  qc_request call = {variant, buffers, extents, NULL, QC_ON_DEVICE};
   return run_request(context, &call, stream, error);
 }
 
@@ -152,7 +163,7 @@ static qcompile_status read_flag(qc_context *context, int input, const void *dat
                                  char *flag, qcompile_error *error) {
   qc_executor work;
   qc_begin_work(&work, context, stream);
-  qcompile_status status = expect_on_device(&work, data, qc_model.ports[0][input].name, error);
+  qcompile_status status = locate(&work, QC_ON_DEVICE, input, data, &(bool){0}, error);
   if (!status) status = qc_read_back(&work, flag, data, 1, error);
   return qc_end_work(&work, status, error);
 }
@@ -172,5 +183,5 @@ qcompile_status qc_call_on_device(qc_context *context, const qcompile_input *inp
   int variant;
   if (!status) status = qc_find_variant(context, inputs ? readable : NULL, &variant, error);
   if (status) return status;
-  return qc_call_variant(context, variant, inputs, outputs, shapes, qc_queue_call, stream, error);
+  return qc_call_variant(context, variant, inputs, outputs, shapes, queue_call, stream, error);
 }

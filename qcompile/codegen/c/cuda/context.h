@@ -80,7 +80,8 @@ qcompile_status qc_queue_variant(qc_executor *executor, int variant, qcompile_er
 
 /* calls.c */
 
-/* Like qc_call_sized, for buffers in the GPU's memory. It queues the work on `stream`. */
-qc_runner qc_queue_call;
+/* Like qc_call_sized, but each buffer may be in the host's memory or in the GPU's. */
+qcompile_status qc_call_anywhere(qc_context *context, int variant, void *const *buffers,
+                                 int64_t *extents, qcompile_error *error);
 
 #endif

@@ -5,7 +5,7 @@
 
 /* A tensor's memory. It holds the CUDA context itself, since it may outlive the model. */
 typedef struct {
-  char *data;
+  char *data; /* runtime.py reads this field */
   qc_driver cuda;
   int device;
   qc_handle primary;
@@ -42,20 +42,31 @@ static qcompile_status allocate_tensor(qc_context *context, size_t bytes, qc_all
 
 static qc_handle stream_of(const qc_context *context) { return context->stream; }
 
-/* Waits for the context's work, and then copies any `bytes` to the host. */
-static qcompile_status wait_and_read(qc_context *context, void *to, const char *from, size_t bytes,
-                                     qcompile_error *error) {
+static qcompile_status read_tensor(const qc_allocation *tensor, void *to, size_t bytes,
+                                   qcompile_error *error) {
+  qc_executor work = {.cuda = &tensor->cuda};
+  if (bytes && !QC_DO(&work, cuCtxPushCurrent, tensor->primary)) {
+    QC_DO(&work, cuCtxSynchronize); /* whoever took the tensor may have written to it */
+    qc_read_back(&work, to, tensor->data, bytes, NULL);
+    work.cuda->cuCtxPopCurrent(&(qc_handle){0});
+  }
+  return qc_driver_status(work.cuda, work.failure, error);
+}
+
+/* Reads an input that the context's stream is ordered behind. */
+static qcompile_status read_input(qc_context *context, void *to, const char *from, size_t bytes,
+                                  qcompile_error *error) {
   qc_executor work;
   qc_begin_work(&work, context, context->stream);
-  if (bytes) QC_DO(&work, cuMemcpyDtoHAsync, to, from, bytes, work.stream);
-  qc_await_stream(&work);
-  return qc_end_work(&work, QCOMPILE_OK, error);
+  return qc_end_work(&work, qc_read_back(&work, to, from, bytes, error), error);
 }
 
 __attribute__((visibility("default"))) const struct {
   __typeof__(stream_of) *stream;
-  qc_runner *queue_call;
-  __typeof__(wait_and_read) *wait_and_read;
+  __typeof__(qc_call_anywhere) *call;
+  __typeof__(read_input) *read_input;
   __typeof__(allocate_tensor) *allocate;
+  __typeof__(read_tensor) *read;
   __typeof__(free_tensor) *free;
-} qcompile_gpu_interface = {stream_of, qc_queue_call, wait_and_read, allocate_tensor, free_tensor};
+} qcompile_gpu_interface = {stream_of,       qc_call_anywhere, read_input,
+                            allocate_tensor, read_tensor,      free_tensor};
