@@ -1,10 +1,10 @@
 """`compile`: the stages from a model file to a library, in order."""
 
-import math
 import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,9 @@ from qcompile.frontends.common.options import (
     Size,
     StatePatterns,
 )
-from qcompile.graph import dims, shape_of, signature_of
+from qcompile.graph import signature_of
 from qcompile.layers import Layer
-from qcompile.lowering.pipeline import lower
+from qcompile.lowering.pipeline import lower_variants
 from qcompile.passes.analysis.images import image_inputs
 from qcompile.passes.analysis.input_stats import InputStats, input_stats_of
 from qcompile.passes.caches import keep_caches_in_place
@@ -39,13 +39,19 @@ from qcompile.reporting.report import (
     size_limits_of,
     unfit_branches_of,
 )
-from qcompile.schedules.core.knobs import Choices
-from qcompile.schedules.core.layouts import SharedLayouts
-from qcompile.schedules.core.records import choices_for, latest_threads, read_records
+from qcompile.schedules.core.records import (
+    AnyRecord,
+    choices_for,
+    latest_threads,
+    model_key,
+    model_record,
+    read_records,
+)
+from qcompile.schedules.core.settings import ModelSettings
 from qcompile.support.file_kinds import LIBRARY, expect_replaceable
 from qcompile.support.files import expect_unread, fingerprint
 from qcompile.support.pixels import FrameFormat
-from qcompile.targets import Profile, find_target, profile_files
+from qcompile.targets import Profile, Target, find_target, profile_files
 
 # Work that is balanced for four threads is balanced for one and two as well.
 DEFAULT_THREADS = 4
@@ -129,24 +135,24 @@ def compile(
         expect_unread(path, read)
     expect_replaceable(library, LIBRARY)
     known = [] if records is None else read_records(records)
-    choices = [
-        choices_for(known, t.name, threads or latest_threads(known, t.name) or DEFAULT_THREADS)
-        for t in profile.levels
-    ]
     with located(Path(model)), internal_errors("compiling"):
         sources = read_model(model, options)
         stats = input_stats_of(signature_of(sources[0]), input_stats or {})
         images = image_inputs(sources[0], frames) if frames else []
         sources = [take_frames(frames)(each) for each in sources] if frames else sources
+        source = fingerprint(*source_files)
+        keys = {level: model_key(source, vars(options), level) for level in profile.levels}
+        found = {level: _tuned(known, key, level, threads) for level, key in keys.items()}
         request = _Request(
-            source=fingerprint(*source_files),
+            source=source,
             options=options,
             stats=stats if dequantize or input_stats else [],
             frames=frames,
             strict=strict,
             profile=profile,
             threads=threads,
-            choices=choices,
+            settings=[settings for settings, _ in found.values()],
+            whole_model=any(whole for _, whole in found.values()),
             runs=None if records is None else sorted({(r.target, r.threads) for r in known}),
             prefix=c_prefix(name, library),
         )
@@ -166,15 +172,26 @@ class _Request:
     strict: bool
     profile: Profile
     threads: int | None
-    choices: list[Choices]  # for each level
+    settings: list[ModelSettings]  # for each level
+    whole_model: bool  # whether any of those come from a record of this very model
     runs: list[tuple[str, int]] | None  # the targets and thread counts of the records
     prefix: str
 
 
-def _build(sources: Sequence[tvm.IRModule], request: _Request, library: Path, dump: Dump) -> Report:
-    profile, choices = request.profile, request.choices
+def _tuned(
+    known: Sequence[AnyRecord], model: str, level: Target, threads: int | None
+) -> tuple[ModelSettings, bool]:
+    """The model's own settings and True, or else the wins of layers like its own and False."""
+    count = threads or latest_threads(known, level.name) or DEFAULT_THREADS
+    own = model_record(known, model, count)
+    settings = own.settings if own else ModelSettings(layers=choices_for(known, level.name, count))
     # Layers without a tuning record are scheduled for this count, whatever the records' count is.
-    threads = request.threads or DEFAULT_THREADS
+    return replace(settings, threads=settings.threads or threads or DEFAULT_THREADS), bool(own)
+
+
+def _build(sources: Sequence[tvm.IRModule], request: _Request, library: Path, dump: Dump) -> Report:
+    profile = request.profile
+    levels = list(zip(profile.levels, request.settings, strict=True))
     refusals: list[Refusal] = []
     layers: list[Layer] = []
     graphs, variants = [], []
@@ -185,20 +202,13 @@ def _build(sources: Sequence[tvm.IRModule], request: _Request, library: Path, du
     precision = precision_of(graphs, refusals)
     if request.strict:
         _refuse_float(precision.float_layers)
-    for level, chosen in zip(profile.levels, choices, strict=True):
-        layouts, lowered = SharedLayouts() if graphs[1:] else None, {}
-        # The largest variant goes first, since the layout of the weights matters most to it.
-        for number in sorted(range(len(graphs)), key=lambda n: -_input_elements(graphs[n])):
-            with dump.passes(level.name, number):
-                lowered[number] = lower(graphs[number], level, threads, layers, chosen, layouts)
-        variants += [lowered[number] for number in range(len(graphs))]
+    for level, settings in levels:
+        around = partial(dump.passes, level.name)
+        variants += lower_variants(graphs, level, settings, layers, around)
         dump.kernels(level, variants[-len(graphs) :])
     recorded = vars(request.options) | {"threads": request.threads, "source": request.source}
     used = {layer.workload for layer in layers}
-    recorded["schedules"] = {
-        level.name: {"threads": threads, "tuned": _as_data(own, used)}
-        for level, own in zip(profile.levels, choices, strict=True)
-    }
+    recorded["schedules"] = {level.name: _as_data(settings, used) for level, settings in levels}
     recorded["input_stats"] = {each.name: [each.mean, each.std] for each in request.stats}
     recorded["pixels"] = request.frames.as_data() if request.frames else None
     sizes = write_library(variants, profile, library, name=request.prefix, options=recorded)
@@ -209,7 +219,7 @@ def _build(sources: Sequence[tvm.IRModule], request: _Request, library: Path, du
         levels=tuple(level.name for level in profile.levels),
         input_stats=tuple(request.stats),
         scalar_layers=tuple(dict.fromkeys(Remark(k.tensor, k.scalar) for k in layers if k.scalar)),
-        records=None if request.runs is None else _record_use(request.runs, layers),
+        records=_record_use(request, layers),
         unfit_branches=unfit_branches_of(graphs),
         size_limits=size_limits_of(graphs),
         seconds=0,
@@ -231,21 +241,17 @@ def _frame_format(pixels: str | None, dequantize: bool, **wanted: Any) -> FrameF
     return frames if pixels else None
 
 
-def _input_elements(graph: tvm.IRModule) -> int:
-    return sum(dims.typical(math.prod(shape_of(param))) for param in graph["main"].params)
+def _as_data(settings: ModelSettings, workloads: set[str]) -> dict[str, object]:
+    data = settings.as_data()
+    tuned = {name: own for name, own in data.pop("layers", {}).items() if name in workloads}
+    return data | {"tuned": tuned}
 
 
-def _as_data(choices: Choices, workloads: set[str]) -> dict[str, dict[str, object]]:
-    return {
-        workload: {default: vars(choice) for default, choice in own.items()}
-        for workload, own in choices.items()
-        if workload in workloads
-    }
-
-
-def _record_use(runs: Sequence[tuple[str, int]], layers: Sequence[Layer]) -> RecordUse:
+def _record_use(request: _Request, layers: Sequence[Layer]) -> RecordUse | None:
+    if request.runs is None:
+        return None
     used, unfit = (sum(layer.tuned is fitted for layer in layers) for fitted in (True, False))
-    return RecordUse(len(layers), used, unfit, tuple(runs))
+    return RecordUse(len(layers), used, unfit, tuple(request.runs), request.whole_model)
 
 
 def _refuse_float(layers: Sequence[Remark]) -> None:

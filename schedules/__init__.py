@@ -18,6 +18,7 @@ from qcompile.schedules.cpu import attention, depthwise, generic, winograd
 from qcompile.schedules.cpu.attention import append
 from qcompile.schedules.cpu.blockwise import activations, matmul
 from qcompile.schedules.cpu.gemm import contraction, int16_accumulation
+from qcompile.schedules.cpu.instructions import with_only
 from qcompile.schedules.cpu.reductions import min_max, resized_argmax, rows
 from qcompile.schedules.cpu.scalar_paths import scalar_reason
 from qcompile.targets import Gpu, Target
@@ -86,7 +87,10 @@ def _first_to_take(
     for name in names[names.index(program.layout.template) if program.layout else 0 :]:
         if name in own:
             with suppress(UnfitError):
-                return own[name].template, replace(lower_as(own[name], group, program), tuned=True)
+                tuned = replace(lower_as(own[name], group, program), tuned=True)
+                # Other variants could not follow a layout for an instruction of its own.
+                shares = own[name].template in rules.templates
+                return own[name].template, tuned if shares else replace(tuned, layout=None)
         lowered = rules.templates[name](group, program)
         if isinstance(lowered, Lowered):
             return name, replace(lowered, tuned=False if name in own else None, declined=declined)
@@ -97,7 +101,12 @@ def _first_to_take(
 
 def lower_as(choice: Choice, group: Group, program: Program) -> Lowered:
     """Raises `UnfitError` unless the chosen template takes the group, with those knobs."""
-    template = RULES[type(program.target)].templates.get(choice.template)
+    name, _, instruction = choice.template.partition(":")
+    template = RULES[type(program.target)].templates.get(name)
+    if instruction:
+        if instruction not in program.target.instructions:
+            raise UnfitError
+        program = replace(program, target=with_only(program.target, instruction))
     try:
         lowered = template(group, replace(program, knobs=choice.knobs)) if template else None
     except RuntimeError as error:  # TVM's, for knobs that are in the space but cannot be scheduled

@@ -14,6 +14,7 @@ from qcompile.targets.platforms import DEFAULT_PLATFORM, PLATFORMS
 from qcompile.targets.profile import Family, Gpu, Profile, Target
 
 FORMAT_VERSION = 1
+CACHE_BYTES = 2**12, 2**30  # the least and the most
 
 BUILTIN = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
 
@@ -22,7 +23,7 @@ _TARGET_KEYS = {f.name: _GPU_KEYS[f.name] for f in fields(Target) if f.name != "
 _SMS = "75", "80", "86", "87", "89", "90"  # those with int8 tensor cores that NVRTC knows
 _FAMILY_KEYS = {"description": str, "levels": tuple, "platform": str}
 _KINDS = {str: "a string", int: "a whole number", tuple: "a list of strings"}
-_RANGES = {"vector_registers": (8, 32), "l1_bytes": (2**12, 2**30), "l2_bytes": (2**12, 2**30)}
+_RANGES = {"vector_registers": (8, 32), "l1_bytes": CACHE_BYTES, "l2_bytes": CACHE_BYTES}
 
 
 class _MistakeError(Exception):

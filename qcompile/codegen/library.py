@@ -19,7 +19,7 @@ from qcompile.codegen.link import sources, toolchain
 from qcompile.codegen.plan.memory import Block, place_in_a_row
 from qcompile.codegen.plan.program import TargetProgram
 from qcompile.codegen.plan.stages import BuiltKernel
-from qcompile.codegen.plan.steps import Plan, make_plan
+from qcompile.codegen.plan.steps import Plan, Routine, make_plan
 from qcompile.errors import CompileError, internal_errors
 from qcompile.layers import encode_layers
 from qcompile.reporting.progress import progress
@@ -48,13 +48,15 @@ def write_library(
     *,
     name: str | None = None,
     options: Mapping[str, object] | None = None,
+    routines: list[Routine] | None = None,
 ) -> Sizes:
     """Writes the library `path` and the header beside it, or leaves both as they were.
 
     A `path` that ends in .a gets a static archive, and any other a shared library.
     `variants` has a module for each set of input shapes, for each of the target's levels in turn.
     Its `main` holds only calls of scheduled kernels, and reshapes. `name` is the prefix of the C
-    names. `options` is recorded in the library's description.
+    names. `options` is recorded in the library's description. Each variant's steps are appended to
+    `routines`.
     """
     path = Path(path)
     prefix = sources.c_prefix(name, path)
@@ -67,7 +69,7 @@ def write_library(
     with _library_files(path) as (library_file, header_file):
         with temporary_folder() as folder:
             constant_bytes = _write_constants(constants, folder / "constants.bin")
-            with ThreadPoolExecutor(_build_threads()) as pool:
+            with ThreadPoolExecutor(build_threads()) as pool:
                 write_objects = _BACKENDS[type(target.levels[0])]
                 plans, objects = write_objects(programs, target, folder, pool, is_archive(path))
             described = sources.description(plans, constant_bytes, target, prefix, options or {})
@@ -79,6 +81,8 @@ def write_library(
             library = _link(["model.c", *objects], target, prefix, folder, path)
         library_file.write(library)
         header_file.write(header)
+    if routines is not None:
+        routines += (run for plan in plans for run in plan.runs)
     return Sizes(
         library_bytes=len(library),
         arena_bytes=max(plan.arena_bytes + plan.thread_bytes for plan in plans),
@@ -132,7 +136,7 @@ def _library_files(path: Path) -> Iterator[list[BinaryIO]]:
         raise CompileError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _build_threads() -> int:
+def build_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, MOST_BUILD_THREADS)
 

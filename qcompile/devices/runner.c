@@ -8,6 +8,7 @@
  *   RESOLVE variant extents, the extents
  *   MEASURE peak bytes
  *   RESET
+ *   CORES
  *
  * An answer is a qcompile_status, a length and that many bytes, which hold:
  *
@@ -17,6 +18,7 @@
  *                    call's nanoseconds, or the number of calls and each step's nanoseconds
  *   for RESOLVE      the extents
  *   for MEASURE      the peak, as a double
+ *   for CORES        lines of "core file content", from sysfs, for the cores that may be used
  *
  * The extents are those of `qc_resolve`. A variant whose sizes are fixed has none.
  *
@@ -36,7 +38,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { LOAD = 1, CALL = 2, MEASURE = 3, RESOLVE = 4, RESET = 5 };
+enum { LOAD = 1, CALL = 2, MEASURE = 3, RESOLVE = 4, RESET = 5, CORES = 6 };
 enum { CALL_TIMES, OUTPUTS, STEP_TIMES };
 
 #define HEARTBEAT UINT64_MAX
@@ -223,6 +225,47 @@ static void measure(void) {
   fwrite(&rate, sizeof rate, 1, stdout);
 }
 
+typedef struct {
+  char *text;
+  size_t bytes;
+} listing;
+
+/* Adds a line for one of a core's files, unless it is missing or empty. */
+static void list_file(listing *lines, int core, const char *name) {
+  char path[128], content[256];
+  snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/%s", core, name);
+  FILE *file = fopen(path, "r");
+  if (file && fgets(content, sizeof content, file)) {
+    size_t room = sizeof path + sizeof content;
+    lines->text = allocated(realloc(lines->text, lines->bytes + room));
+    lines->bytes += snprintf(lines->text + lines->bytes, room, "%d %s %s\n", core, name, content);
+  }
+  if (file) fclose(file);
+}
+
+static void describe_cores(void) {
+  static const char *const of_cache[] = {"level", "type", "size", "shared_cpu_list"};
+  enum { MOST_CACHES = 6 };
+  cpu_set_t mask[8];
+  listing lines = {allocated(malloc(1)), 0};
+  int cores = sched_getaffinity(0, sizeof mask, mask) ? 0 : 8 * sizeof mask;
+  for (int core = 0; core < cores; core++) {
+    if (!CPU_ISSET_S(core, sizeof mask, mask)) continue;
+    list_file(&lines, core, "cpu_capacity");
+    list_file(&lines, core, "cpufreq/cpuinfo_max_freq");
+    for (int index = 0; index < MOST_CACHES; index++) {
+      for (size_t n = 0; n < sizeof of_cache / sizeof *of_cache; n++) {
+        char name[64];
+        snprintf(name, sizeof name, "cache/index%d/%s", index, of_cache[n]);
+        list_file(&lines, core, name);
+      }
+    }
+  }
+  begin_answer(QCOMPILE_OK, lines.bytes);
+  fwrite(lines.text, 1, lines.bytes, stdout);
+  free(lines.text);
+}
+
 static void send_heartbeat(void) {
   /* If the main thread has the lock, it is answering, and may be blocked until a hangup. */
   if (ftrylockfile(stdout)) return;
@@ -288,6 +331,7 @@ int main(void) {
       case RESOLVE: resolve(); break;
       case MEASURE: measure(); break;
       case RESET: interface->clear_state(context), begin_answer(QCOMPILE_OK, 0); break;
+      case CORES: describe_cores(); break;
       default: errx(1, "unknown request");
     }
   }

@@ -34,6 +34,7 @@ class _Opcode(IntEnum):
     MEASURE = 3
     RESOLVE = 4
     RESET = 5
+    CORES = 6
 
 
 class _Answer(IntEnum):
@@ -81,6 +82,10 @@ class RunnerDevice(Device):
         if self._channel:
             self._channel.close()
         self._channel = self._model = None
+
+    def describe_cores(self) -> str:
+        """What sysfs says of the usable cores, as runner.c lists it. Call it after a `load`."""
+        return self.ask([_Opcode.CORES], [])[1].decode(errors="replace")
 
     def holds(self, model: LoadedModel) -> bool:
         return model is self._model

@@ -26,6 +26,7 @@ from qcompile.ops.attention import AttentionProblem
 from qcompile.schedules.core.group import is_elementwise
 
 THREADS = "qcompile.threads"  # the thread count that a lowered function's schedules assume
+SETTINGS = "qcompile.settings"  # the `ModelSettings` that it is to be planned with, as JSON
 _ATTRIBUTE = "qcompile.layers"
 
 # These read no more of their first operand than they write.

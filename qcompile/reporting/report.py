@@ -39,11 +39,15 @@ class RecordUse:
     used: int
     unfit: int  # layers that kept their default, as their record no longer fits the template
     runs: tuple[tuple[str, int], ...]  # the targets and thread counts that the file has
+    whole_model: bool  # whether the file has settings that were measured on this very model
 
     def __str__(self) -> str:
         text = f"used by {self.used} of {self.layers} layers"
         if self.unfit:
             text += f", and out of date for {self.unfit}"
+        if self.whole_model:
+            return f"{text}; tuned as a whole model"
+        text += "; this model was not tuned as a whole, with these options"
         if self.runs and not self.used + self.unfit:
             runs = (f"{target!r} with --threads {threads}" for target, threads in self.runs)
             text += f"; the file is for {', '.join(runs)}"

@@ -144,7 +144,7 @@ class CandidateBatch:
         won = np.median(shares[:, 0]) < WIN_OVER_DEFAULT and np.quantile(shares[:, 0], 0.75) < 1
         if winner:
             won = won and np.median(shares[:, 2]) < WIN_OVER_WINNER
-        self._record(Outcome.WON if won else Outcome.LOST, best, times, 1)
+        self._record(Outcome.FASTER if won else Outcome.LOST, best, times, 1)
         if won:
             task.withdraw("another was faster", but=best)
         elif winner:

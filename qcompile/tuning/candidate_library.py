@@ -13,6 +13,7 @@ import tvm
 from tvm import relax
 
 from qcompile.codegen import write_library
+from qcompile.codegen.plan.steps import Routine
 from qcompile.devices import CallStream, Device
 from qcompile.graph import SIGNATURE, GraphPort, signature_of
 from qcompile.layers import read_layers
@@ -23,11 +24,14 @@ _SELECTOR = "qcompile.candidate"
 
 
 def write_candidate_library(
-    candidates: Sequence[tvm.IRModule], target: Profile, path: Path
+    candidates: Sequence[tvm.IRModule],
+    target: Profile,
+    path: Path,
+    routines: list[Routine] | None = None,
 ) -> None:
     """All candidates must have as many inputs and outputs. Equal kernels are stored once."""
     variants = [_with_selector(module, number) for number, module in enumerate(candidates)]
-    write_library(variants, target, path, name="candidates")
+    write_library(variants, target, path, name="candidates", routines=routines)
 
 
 def _with_selector(module: tvm.IRModule, number: int) -> tvm.IRModule:
@@ -58,6 +62,10 @@ class CandidateLibrary:
     def time_call(self, candidate: int, seconds: float) -> float:
         """The median time of a call, over calls that last `seconds` in all, or over one."""
         return float(np.median(self._streams[candidate].time(seconds, 1)))
+
+    def time_steps(self, candidate: int, seconds: float) -> np.ndarray:
+        """As `time_call`, but for each step."""
+        return np.asarray(np.median(self._streams[candidate].time_steps(seconds, 1), axis=0))
 
     def time_layers(self, candidate: int, seconds: float) -> np.ndarray:
         """As `time_call`, but for each of `layers[candidate]`."""

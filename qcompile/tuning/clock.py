@@ -16,7 +16,7 @@ _TICK_SECONDS = 0.5
 class Clock:
     def __init__(self, budget: float) -> None:
         self.budget = budget
-        self.reserved = 0.0  # seconds of the budget that are kept for the final check
+        self.reserved = 0.0  # seconds of the budget that are kept to confirm the layers' winners
         self.stopped = False  # by Ctrl-C
         self.status: Callable[[], str] = str  # gives the text beside the progress bar
         self._start = time.monotonic()

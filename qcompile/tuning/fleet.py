@@ -25,6 +25,7 @@ from qcompile.lowering.pipeline import lower
 from qcompile.runtime import LoadError
 from qcompile.targets import Gpu, Profile, Target
 from qcompile.tuning.clock import Clock
+from qcompile.tuning.cores import CoreKind, core_kinds
 
 T = TypeVar("T")
 
@@ -83,6 +84,10 @@ class Fleet(AbstractContextManager["Fleet"]):
             name = self.devices[0].name
             raise DeviceError(f"{name} has cores for {model.threads} threads, not for {threads}")
         return level, model.threads
+
+    def core_kinds(self) -> list[CoreKind]:
+        """Call it after `probe`. A fleet's boards are of one kind, so the first speaks for all."""
+        return core_kinds(self.devices[0].describe_cores())
 
     def submit(self, job: Callable[[RunnerDevice], T]) -> Future[T]:
         """Runs `job` on the next idle device.

@@ -33,7 +33,7 @@ class LayerHarness:
     def __init__(self, task: TuningTask, model_bytes: int) -> None:
         self._task = task
         self._lines = min(model_bytes, _MOST_SWEPT_BYTES) // (4 * _LINE_WORDS) + 1
-        self._program = Program(task.setup.target, task.setup.compile_threads)
+        self._program = Program(task.setup.assumed, task.setup.compile_threads)
 
     def module(self, choice: Choice) -> tvm.IRModule:
         """Raises `UnfitError` if the choice cannot be scheduled."""

@@ -7,6 +7,7 @@ model is fitted to the measurements of all layers.
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, combinations, islice, zip_longest
 from typing import Any
@@ -20,6 +21,7 @@ from qcompile.tuning.tasks import TuningTask, defaults_for_other_cpus
 _FIRST_BATCH_SIZE = 5
 _PARENTS = 3  # how many of the fastest candidates are mutated and crossed
 _MUTATIONS = 80
+_HOPELESS_RATIO = 1.4
 _MOST_SAMPLES = 400  # measurements that the linear model is fitted to
 # The linear model predicts the logarithm of a candidate's time over the default's.
 _EXPECTED_LOSS = 0.03  # prior mean of changing a knob: the defaults are good, so it is a slowdown
@@ -54,12 +56,26 @@ class Proposer:
         return chosen
 
     def _untried(self, choices: Iterable[Choice], chosen: Sequence[Choice]) -> Iterator[Choice]:
-        task = self._task
+        task, hopeless = self._task, self._hopeless_templates()
         seen = {task.default, *task.ratios, *task.to_retry_alone, *chosen}
         for choice in choices:
             if choice not in seen and (fitted := task.fitted(choice)) and fitted not in seen:
                 seen.add(fitted)
-                yield fitted
+                if fitted.template not in hopeless:
+                    yield fitted
+
+    def _hopeless_templates(self) -> set[str]:
+        """Those that were far slower than the default, in several layers and in all that tried."""
+        best: dict[str, dict[TuningTask, float]] = defaultdict(dict)
+        for task in self._tasks:
+            if task.default.template == self._task.default.template:
+                for choice, ratio in task.ratios.items():
+                    own = best[choice.template]
+                    own[task] = min(ratio, own.get(task, ratio))
+        slow = (
+            x for x, own in best.items() if len(own) > 1 and min(own.values()) > _HOPELESS_RATIO
+        )
+        return set(slow) - {self._task.default.template}
 
     def _best(self) -> list[Choice]:
         ratios = self._task.ratios | {self._task.default: 1}

@@ -5,6 +5,7 @@ from typing import Any
 
 from qcompile.schedules.core.knobs import Choice
 from qcompile.support.input_sizes import sizes_text
+from qcompile.tuning.cores import CoreKind
 
 _LISTED = 20
 _NAME_LENGTH = 30
@@ -21,7 +22,7 @@ class TunedLayer:
     default_ms: float | None  # of these layers together; None if the model was not timed
     speedup: float  # of one layer, measured outside the model
     default: Choice
-    winner: Choice | None
+    winner: Choice | None  # the choice that is in force
 
     @property
     def changes(self) -> str:
@@ -32,11 +33,21 @@ class TunedLayer:
 
 
 @dataclass(frozen=True)
+class ModelTrial:
+    """Settings that were proposed for the whole model."""
+
+    title: str
+    verdict: str
+    speedup: float | None  # over the settings that were in force; None if they were not compared
+
+
+@dataclass(frozen=True)
 class TuningReport:
     records: str
     target: str  # the instruction set level that the device runs
     device: str
     threads: int
+    cores: tuple[CoreKind, ...]  # the fastest first; none if sysfs lists none
     sizes: dict[str, int]  # of the run-time dimensions, at which it measured
     trials: int  # in this run
     failures: int
@@ -44,6 +55,7 @@ class TuningReport:
     default_ms: float | None  # of the whole model; None if the budget had no room to build it
     tuned_ms: float | None
     layers: tuple[TunedLayer, ...]  # the slowest first
+    model_trials: tuple[ModelTrial, ...]
 
     @property
     def speedup(self) -> float | None:
@@ -57,15 +69,28 @@ class TuningReport:
         lines = [
             f"{self.records}: {self.trials} trials in {self.seconds:.0f} s{failed}, for "
             f"{self.target} with --threads {self.threads}, on {self.device}",
+            *(f"  {kind}" for kind in self.cores),
             *([f"  measured at {sizes_text(self.sizes)}"] if self.sizes else []),
             *(self._table() if self.layers else ["  no layer of this model has knobs to tune"]),
+            *self._trial_table(),
         ]
         if self.speedup:
             times = f"{self.default_ms:.4g} ms by default, {self.tuned_ms:.4g} ms tuned"
             lines.append(f"whole model: {times}, {self.speedup:.2f}x")
-        elif self.layers:
-            lines.append("whole model: not timed, because the budget had no room to build it")
+        else:
+            lines.append(
+                "whole model: not timed, because the budget had no room to build it; "
+                "so this run has put nothing in force"
+            )
         return "\n".join(lines)
+
+    def _trial_table(self) -> list[str]:
+        width = max((len(trial.title) for trial in self.model_trials), default=0)
+        rows = [f"  {'for the whole model':{width}}  speed-up"] if self.model_trials else []
+        for trial in self.model_trials:
+            gain = f"{trial.speedup:.3f}x" if trial.speedup else ""
+            rows.append(f"  {trial.title:{width}}  {gain:>8}  {trial.verdict}")
+        return rows
 
     def _table(self) -> list[str]:
         rows = [f"  {'layer':{_NAME_LENGTH}}  count  default ms  trials  speed-up  knobs"]
@@ -73,7 +98,7 @@ class TuningReport:
             name = repr(layer.tensor)[1:-1]
             name = name if len(name) <= _NAME_LENGTH else "..." + name[3 - _NAME_LENGTH :]
             ms = "" if layer.default_ms is None else f"{layer.default_ms:.3f}"
-            gain = f"{layer.speedup:.2f}x" if layer.winner else ""
+            gain = f"{layer.speedup:.2f}x" if layer.speedup != 1 else ""
             cells = f"{layer.count:5}  {ms:>10}  {layer.trials:6}  {gain:>8}  {layer.changes}"
             rows.append(f"  {name:{_NAME_LENGTH}}  {cells}".rstrip())
         if rest := self.layers[_LISTED:]:

@@ -6,7 +6,7 @@ packed weights.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 
@@ -45,12 +45,10 @@ class Search:
         self._running: dict[TuningTask, tuple[CandidateBatch, Future[None]]] = {}
         self._batches = 0
         self._build_seconds = 0.0  # of the last batch
-        self.candidate_seconds = 0.0  # the same, for each of its candidates
 
-    def run(self, batches: int = MOST_BATCHES) -> None:
-        """Runs that many more batches, or fewer if the time or the candidates run out."""
-        last = min(self._batches + batches, MOST_BATCHES)
-        while self._batches < last and (task := self._next_task()):
+    def run(self, reserve: Callable[[], float]) -> None:
+        """Runs batches until the candidates run out, or all but `reserve()` seconds of the time."""
+        while self._batches < MOST_BATCHES and (task := self._next_task(reserve)):
             if candidates := self._next_candidates(task):
                 self._batches += 1
                 self._start_batch(task, candidates)
@@ -58,13 +56,15 @@ class Search:
                 self._unfinished.remove(task)
         for task in list(self._running):
             self._finish_batch(task)
+        self._clock.reserved = 0
 
-    def _next_task(self) -> TuningTask | None:
+    def _next_task(self, reserve: Callable[[], float]) -> TuningTask | None:
         """Waits until another batch may be built, and picks its task. None ends the search."""
         while True:
             for task in [task for task, (_, job) in self._running.items() if job.done()]:
                 self._finish_batch(task)
-            if self._clock.search_left < _LEAST_TIME_LEFT * self._build_seconds:
+            self._clock.reserved = reserve()
+            if self._clock.search_left <= _LEAST_TIME_LEFT * self._build_seconds:
                 return None
             idle = [task for task in self._unfinished if task not in self._running]
             # While remote devices measure, one more batch is built, so that none of them waits.
@@ -92,7 +92,6 @@ class Search:
         path, start = self._folder / f"batch{self._batches}.so", self._clock.elapsed
         built = self._build(task, candidates, path)
         self._build_seconds = self._clock.elapsed - start
-        self.candidate_seconds = self._build_seconds / len(candidates)
         if built:
             batch = CandidateBatch(task, built, path, self._fleet, self._clock)
             job = self._fleet.submit(batch)

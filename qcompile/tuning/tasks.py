@@ -22,13 +22,24 @@ from qcompile.schedules import RULES
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Program
 from qcompile.schedules.core.knobs import Choice, Space, UnfitError
-from qcompile.schedules.core.records import Outcome, Record, append_record, standing_wins
+from qcompile.schedules.core.problem import problem_of
+from qcompile.schedules.core.records import (
+    AnyRecord,
+    Outcome,
+    Record,
+    append_record,
+    layer_records,
+    standing_wins,
+)
+from qcompile.schedules.core.settings import ModelSettings
 from qcompile.schedules.core.workload import workload_of
+from qcompile.schedules.cpu.instructions import DOTS, with_only
 from qcompile.support.input_sizes import Sizes
-from qcompile.targets import Target
+from qcompile.targets import Gpu, Target
 
 # A rough speed that ranks the tasks until the whole model has been timed.
 _SECONDS_PER_MULTIPLY_ADD = 1e-11
+_WINS = Outcome.FASTER, Outcome.WON
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,16 @@ class TuningSetup:
     compile_threads: int  # the count that `compile` gives the cost models, with the same flags
     records: str | os.PathLike[str]
     sizes: Sequence[Sizes] = ({},)  # for each variant, the run-time sizes to measure at
+    caches: ModelSettings = field(default_factory=ModelSettings)  # whose cache sizes to assume
+
+    @property
+    def assumed(self) -> Target:
+        """The target as the cost models see it."""
+        return self.caches.applied_to(self.target)
+
+    @property
+    def default_settings(self) -> ModelSettings:
+        return ModelSettings(threads=self.compile_threads)
 
 
 @dataclass(eq=False)
@@ -68,14 +89,18 @@ class TuningTask:
 
     @cached_property
     def spaces(self) -> dict[str, Space[Any]]:
-        """The knobs of every template that can take the layer, also if only when asked to."""
-        asked = _SpaceFinder(self.setup.target, self.setup.compile_threads, knobs={})
+        """The knobs of every template that can take the layer, also if only when asked to.
+
+        A template that works differently with another instruction is there again, for that one.
+        """
+        asked = _SpaceFinder(self.setup.assumed, self.setup.compile_threads, knobs={})
         others = (
             name for name in RULES[type(asked.target)].templates if name not in self.default_spaces
         )
-        return self.default_spaces | {
+        spaces = self.default_spaces | {
             name: s for name, s in _spaces_by_template(self.group, asked, others) if s
         }
+        return spaces | dict(_spaces_by_instruction(self.group, asked, spaces))
 
     @property
     def default(self) -> Choice:
@@ -95,6 +120,9 @@ class TuningTask:
     def ratio(self) -> float:
         return self.wins[0].ratio if self.wins else 1
 
+    def choice_in(self, settings: ModelSettings) -> Choice | None:
+        return settings.layers.get(self.workload, {}).get(self.default.template)
+
     def fitted(self, choice: Choice) -> Choice | None:
         """`choice` with exactly the knobs that its template has, or None if it is not valid."""
         try:
@@ -104,7 +132,7 @@ class TuningTask:
 
     def resume(self, records: Sequence[Record]) -> None:
         """Restores what earlier runs found, so that no trial is repeated."""
-        self.wins = standing_wins(records)
+        self.wins = standing_wins(records, _WINS)
         for record in records:
             if choice := self.fitted(record.choice):
                 if record.outcome != Outcome.WITHDRAWN:
@@ -126,9 +154,14 @@ class TuningTask:
         record = Record(*key, outcome, choice, seconds, default_seconds, note)
         append_record(self.setup.records, record)
         self.written.append(record)
-        self.wins = standing_wins([*self.wins, record])
+        self.wins = standing_wins([*self.wins, record], _WINS)
         if outcome != Outcome.MEASURED:
             self.decided.add(choice)
+
+    def confirm(self, win: Record) -> None:
+        """Records that a win has held in the whole model, which lets other models use it."""
+        assert win.seconds and win.default_seconds
+        self.record(Outcome.WON, win.choice, (win.seconds, win.default_seconds))
 
     def withdraw(self, note: str, *, but: Choice | None = None) -> None:
         """Withdraws all wins except that of `but`."""
@@ -138,7 +171,7 @@ class TuningTask:
 
 
 def tasks_of(
-    fused: Iterable[tvm.IRModule], setup: TuningSetup, known: Iterable[Record]
+    fused: Iterable[tvm.IRModule], setup: TuningSetup, known: Iterable[AnyRecord]
 ) -> list[TuningTask]:
     """One task for each set of identical layers, resumed from the `known` records."""
     tasks: dict[tuple[str, str], TuningTask] = {}
@@ -149,7 +182,7 @@ def tasks_of(
     )
     for group, varying, sizes in groups:
         with internal_errors("scheduling", group.results[0].name):
-            spaces = default_space(group, setup.target, setup.compile_threads)
+            spaces = default_space(group, setup.assumed, setup.compile_threads)
         if spaces:
             own = {x.name: sizes.get(x.name, x.typical) for x in dimensions_of(group)}
             new = TuningTask(setup, workload_of(group), group, varying, spaces, own)
@@ -158,9 +191,8 @@ def tasks_of(
             work = layer.at(sizes).multiply_adds + 8 * layer.at(sizes).moved_bytes
             task.seconds += _SECONDS_PER_MULTIPLY_ADD * work
     earlier: dict[tuple[str, str], list[Record]] = {}
-    for record in known:
-        if (record.target, record.threads) == (setup.target.name, setup.threads):
-            earlier.setdefault((record.workload, record.default_template), []).append(record)
+    for record in layer_records(known, setup.target.name, setup.threads):
+        earlier.setdefault((record.workload, record.default_template), []).append(record)
     for key, task in tasks.items():
         task.resume(earlier.get(key, []))
     return list(tasks.values())
@@ -218,6 +250,29 @@ def _spaces_by_template(
             yield name, found.args[0]
 
 
+def _spaces_by_instruction(
+    group: Group, finder: _SpaceFinder, spaces: dict[str, Space[Any]]
+) -> Iterator[tuple[str, Space[Any]]]:
+    """The templates' spaces for the instructions that they do not choose by themselves."""
+    problem, target = problem_of(group), finder.target
+    if problem is None or problem.is_float or isinstance(target, Gpu):
+        return
+    general: set[str] = set()  # the templates that take the first instruction
+    unmatched = set(spaces)
+    for instruction in target.instructions:
+        asked = replace(finder, target=with_only(target, instruction))
+        # An instruction that is not general is offered beside the first, which those would take.
+        skipped = general if DOTS[instruction].int16_products else ()
+        names = [name for name in spaces if name not in skipped]
+        for name, space in _spaces_by_template(group, asked, names):
+            general |= {name} if instruction == target.instructions[0] else set()
+            # A template does not say which it chooses. That is the first with the same ranking.
+            if space and name in unmatched and space.ranked == spaces[name].ranked:
+                unmatched.remove(name)
+            elif space:
+                yield f"{name}:{instruction}", space
+
+
 def default_space(group: Group, target: Target, threads: int) -> dict[str, Space[Any]]:
     """The default template's name and space, as one entry. Empty if it has no knobs."""
     spaces = _spaces_by_template(
@@ -231,7 +286,7 @@ def defaults_for_other_cpus(task: TuningTask) -> Iterator[Choice]:
 
     These are good candidates where the profile describes the CPU wrongly.
     """
-    target, threads = task.setup.target, task.setup.threads
+    target, threads = task.setup.assumed, task.setup.threads
     chips = [
         (replace(target, vector_registers=registers, l1_bytes=l1 << 10, l2_bytes=l2 << 10), count)
         for l1, l2, count in ((32, 1024, threads), (64, 4096, threads), (32, 256, 2 * threads))

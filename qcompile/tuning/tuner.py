@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,34 @@ from qcompile.graph import signature_of
 from qcompile.lowering.layer_facts import describe_group
 from qcompile.lowering.pipeline import fuse
 from qcompile.passes.analysis.input_stats import input_stats_of
+from qcompile.passes.caches import keep_caches_in_place
 from qcompile.passes.pipeline import optimize
 from qcompile.runtime import MOST_THREADS
-from qcompile.schedules.core.records import Outcome, read_records
+from qcompile.schedules.core.group import Group
+from qcompile.schedules.core.records import (
+    AnyRecord,
+    Outcome,
+    choices_for,
+    model_key,
+    model_record,
+    read_records,
+)
+from qcompile.schedules.core.settings import ModelSettings
 from qcompile.schedules.core.workload import workload_of
-from qcompile.support.files import expect_unread, temporary_folder
+from qcompile.support.files import expect_unread, fingerprint, temporary_folder
 from qcompile.support.input_sizes import Sizes
-from qcompile.targets import find_target, profile_files
+from qcompile.targets import Gpu, find_target, profile_files
+from qcompile.tuning import decisions
 from qcompile.tuning.clock import GRACE_SECONDS, Clock
+from qcompile.tuning.cores import CoreKind
 from qcompile.tuning.fleet import Fleet
+from qcompile.tuning.model_builds import ModelBuilds
 from qcompile.tuning.report import TunedLayer, TuningReport
 from qcompile.tuning.search import Search
 from qcompile.tuning.tasks import TuningSetup, TuningTask, groups_of, tasks_of
-from qcompile.tuning.whole_model import ModelTimes, WholeModelTimer
+from qcompile.tuning.whole_model import WholeModel
+
+_MOST_LAYER_CANDIDATES = 3  # the layers' winners, and two switches
 
 
 def tune(
@@ -70,27 +86,32 @@ def tune(
             input_stats_of(signature_of(sources[0]), input_stats or {})
             sizes = _sizes_to_measure(sources, at or {})
             graphs = [optimize(graph, [], reading.dequantize) for graph in sources]
+            graphs = keep_caches_in_place(graphs)
         level, count = fleet.probe(profile, threads)
-        fused = [fuse(graph, level) for graph in graphs]
+        kinds = [] if isinstance(level, Gpu) else fleet.core_kinds()
         _expect_writable(records)
         setup = TuningSetup(level, count, threads or DEFAULT_THREADS, records, sizes)
-        tasks = tasks_of(fused, setup, known)
-        times = _search(fused, tasks, setup, fleet, clock, folder) if tasks else None
+        key = model_key(fingerprint(*model_files(model)), vars(reading), level)
+        run = _Run(graphs, setup, kinds, known, fleet, clock, folder)
+        whole = run.start(key)
+        tasks = run.search(whole)
 
     outcomes = [record.outcome for task in tasks for record in task.written]
-    layers = (_summary(task, bool(times)) for task in sorted(tasks, key=lambda t: -t.seconds))
+    layers = (_summary(task, whole) for task in sorted(tasks, key=lambda task: -task.seconds))
     return TuningReport(
         records=str(records),
         target=level.name,
         device=device,
         threads=count,
+        cores=tuple(kinds),
         sizes={name: size for each in sizes for name, size in each.items()},
         trials=_trials(tasks),
         failures=outcomes.count(Outcome.FAILED),
         seconds=clock.elapsed,
-        default_ms=1000 * times.default if times else None,
-        tuned_ms=1000 * times.tuned if times else None,
+        default_ms=1000 * whole.default_seconds if whole else None,
+        tuned_ms=1000 * whole.seconds if whole else None,
         layers=tuple(layers),
+        model_trials=tuple(whole.trials) if whole else (),
     )
 
 
@@ -114,52 +135,83 @@ def _expect_writable(path: str | os.PathLike[str]) -> None:
         raise CompileError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _search(
-    fused: Sequence[tvm.IRModule],
-    tasks: Sequence[TuningTask],
-    setup: TuningSetup,
-    fleet: Fleet,
-    clock: Clock,
-    folder: Path,
-) -> ModelTimes | None:
-    """Runs the search between two timings of the whole model, if the budget has room for them.
+@dataclass(frozen=True)
+class _Run:
+    graphs: Sequence[tvm.IRModule]
+    setup: TuningSetup
+    kinds: Sequence[CoreKind]
+    known: Sequence[AnyRecord]
+    fleet: Fleet
+    clock: Clock
+    folder: Path
 
-    One batch runs before anything else. That gives the user records soon, and its build time tells
-    how long the whole model will take to build.
-    """
-    groups = [group for module in fused for group, _ in groups_of(module)]
-    layers = (describe_group(group.function).at(setup.sizes[0]) for group in groups)
-    model_bytes = sum(layer.moved_bytes for layer in layers)
-    search = Search(tasks, model_bytes // len(fused), fleet, clock, folder)
-    whole = None
+    def start(self, key: str) -> WholeModel | None:
+        """Makes the decisions for the whole model, unless the budget has no room to build it."""
+        setup, target = self.setup, self.setup.target
+        builds = ModelBuilds(self.graphs, target, self.clock, self.folder)
+        if self.clock.left <= 0 or builds.seconds_for([setup.default_settings]) > self.clock.left:
+            return None
+        whole = WholeModel(key, builds, setup, self.fleet, self.clock)
+        self.clock.status = lambda: f"{whole.default_seconds / whole.seconds:.2f}x"
+        if own := model_record(self.known, key, setup.threads):
+            threads = own.settings.threads or setup.compile_threads
+            whole.resume(replace(own.settings, threads=threads), own=True)
+        else:
+            wins = choices_for(self.known, target.name, setup.threads)
+            workloads = {workload_of(group) for group in _groups(self._fused()) if wins}
+            layers = {workload: wins[workload] for workload in wins if workload in workloads}
+            whole.resume(replace(setup.default_settings, layers=layers), own=False)
+        self.decide_for_the_board(whole)
+        return whole
 
-    def status() -> str:
-        total = max(whole.seconds if whole else 0, sum(task.seconds for task in tasks))
-        saved = sum(task.seconds * (1 - task.ratio) for task in tasks)
-        return f"{_trials(tasks)} trials, about {total / (total - saved):.2f}x"
+    def decide_for_the_board(self, whole: WholeModel) -> None:
+        """The caches go first, since they gain the most where a profile is wrong."""
+        if not isinstance(self.setup.target, Gpu):
+            decisions.decide_caches(whole, self.setup, self.kinds)
+            decisions.decide_depth_first(whole, self.setup)
+            decisions.decide_step_threads(whole, self.setup, self.kinds)
+            decisions.decide_balance(whole, self.setup)
 
-    clock.status = status
-    search.run(1)
-    # The model is built twice. Equal layers share kernels, but each still costs some time.
-    kernels = len({workload_of(group) for group in groups}) + len(groups) / 4
-    needed = 2 * kernels * search.candidate_seconds + 10 * _call_seconds(tasks)
-    if clock.left > max(0, needed - GRACE_SECONDS):
-        whole = WholeModelTimer(fused, tasks, setup, fleet, clock, folder)
-        # A second check follows if the first withdraws a win.
-        clock.reserved = whole.check_seconds * (1.5 if 8 * whole.check_seconds < clock.left else 1)
-    search.run()
-    clock.reserved = 0
-    return whole.check() if whole else None
+    def search(self, whole: WholeModel | None) -> list[TuningTask]:
+        """Searches the knobs around the defaults in force, and has the model confirm winners."""
+        settings, fused = whole.settings if whole else self.setup.default_settings, self._fused()
+        assert settings.threads
+        setup = replace(self.setup, compile_threads=settings.threads, caches=settings)
+        tasks = tasks_of(fused, setup, self.known)
+        layers = (describe_group(group.function).at(setup.sizes[0]) for group in _groups(fused))
+        model_bytes = sum(layer.moved_bytes for layer in layers) // len(fused)
+        search = Search(tasks, model_bytes, self.fleet, self.clock, self.folder)
+        if not whole:
+            search.run(lambda: 0)
+            return tasks
+
+        def seconds_for(candidates: Sequence[ModelSettings]) -> float:
+            pairs = {(task, task.choice_in(each)) for each in candidates for task in tasks}
+            new = sum(choice != task.choice_in(whole.settings) for task, choice in pairs)
+            return whole.seconds_to_decide(max(1, len(candidates)), new / max(1, len(tasks)))
+
+        def candidates() -> list[ModelSettings]:
+            return decisions.layer_candidates(whole, tasks)[:_MOST_LAYER_CANDIDATES]
+
+        self.clock.status = lambda: (
+            f"{_trials(tasks)} trials, {whole.default_seconds / whole.seconds:.2f}x confirmed"
+        )
+        if tasks:
+            decisions.weigh_tasks(whole, tasks)
+            search.run(lambda: seconds_for(candidates()))
+            affordable = candidates()
+            while affordable[1:] and seconds_for(affordable) > self.clock.left + GRACE_SECONDS:
+                affordable.pop()
+            decisions.decide_layers(whole, tasks, affordable)
+        whole.finish()
+        return tasks
+
+    def _fused(self) -> list[tvm.IRModule]:
+        return [fuse(graph, self.setup.target) for graph in self.graphs]
 
 
-def _call_seconds(tasks: Sequence[TuningTask]) -> float:
-    """Estimates a call of the whole model, by scaling the guesses to the first measured layer."""
-    for task in tasks:
-        for record in task.written:
-            if record.default_seconds:
-                share = task.seconds / sum(each.seconds for each in tasks)
-                return record.default_seconds * len(task.layers) / share
-    return 0
+def _groups(fused: Sequence[tvm.IRModule]) -> list[Group]:
+    return [group for module in fused for group, _ in groups_of(module)]
 
 
 def _trials(tasks: Sequence[TuningTask]) -> int:
@@ -167,14 +219,15 @@ def _trials(tasks: Sequence[TuningTask]) -> int:
     return sum(len({r.choice for r in task.written} - task.earlier) for task in tasks)
 
 
-def _summary(task: TuningTask, timed: bool) -> TunedLayer:
+def _summary(task: TuningTask, whole: WholeModel | None) -> TunedLayer:
+    winner = task.choice_in(whole.settings) if whole else None
     return TunedLayer(
         tensor=task.layers[0].tensor,
         workload=task.workload,
         count=len(task.layers),
         trials=len(task.ratios),
-        default_ms=1000 * task.seconds if timed else None,
-        speedup=1 / task.ratio,
+        default_ms=1000 * task.seconds if whole else None,
+        speedup=1 / task.ratio if winner and winner == task.winner else 1,
         default=task.default,
-        winner=task.winner,
+        winner=winner,
     )

@@ -1,153 +1,166 @@
-"""Times the whole model: first to learn where its time goes, and last to check the wins."""
+"""The settings that are in force for the model, and the one way in which others replace them.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeVar
+Settings come into force only after their library, built as `compile` builds it, has given the
+default's bits and has clearly beaten both the default library and the one in force. So wherever a
+run ends, the records hold nothing that the whole model has not confirmed.
+"""
+
+import filecmp
+import shutil
+from collections.abc import Hashable, Sequence
 
 import numpy as np
-import tvm
 
-from qcompile.devices.runner import RunnerDevice
-from qcompile.errors import DeviceError
-from qcompile.lowering.lower import lower_groups
-from qcompile.schedules.core.records import choices_for
-from qcompile.support.cache import kept_in
-from qcompile.tuning.candidate_library import CandidateLibrary, write_candidate_library
-from qcompile.tuning.clock import GRACE_SECONDS, Clock
-from qcompile.tuning.fleet import FAILURES, Fleet
-from qcompile.tuning.tasks import TuningSetup, TuningTask, layer_key
+from qcompile.errors import InternalCompileError, first_line
+from qcompile.schedules.core.records import ModelRecord, append_record
+from qcompile.schedules.core.settings import ModelSettings
+from qcompile.tuning.clock import Clock
+from qcompile.tuning.fleet import Fleet
+from qcompile.tuning.model_builds import ModelBuild, ModelBuilds
+from qcompile.tuning.model_timer import BuildFailedError, ModelTimer, SurveyedBuild
+from qcompile.tuning.report import ModelTrial
+from qcompile.tuning.significance import LOOKS, is_faster
+from qcompile.tuning.tasks import TuningSetup
 
-T = TypeVar("T")
-_Turn = tuple[float, np.ndarray]  # the seconds of a call, and those of each task's layers
-
-TURN_SECONDS = 0.01
-PROFILE_SECONDS = 0.3
-COMPARISON_SECONDS = 2.5
-FEWEST_ROUNDS = 5
-# A win is kept if its layers, and the model, take less than this share of their default time.
-# With a limit of 1, noise would let through half of the wins that gain nothing.
-_KEEP_BELOW = 0.99
-_PROFILE_TURNS = 3
-_LEAST_TIMEOUT_SECONDS = 10
+_NO_TIME = "no time"
 
 
-@dataclass(frozen=True)
-class ModelTimes:
-    """The seconds of one call, summed over the model's variants."""
-
-    default: float
-    tuned: float
-
-
-class WholeModelTimer:
+class WholeModel:
     def __init__(
-        self,
-        fused: Sequence[tvm.IRModule],
-        tasks: Sequence[TuningTask],
-        setup: TuningSetup,
-        fleet: Fleet,
-        clock: Clock,
-        folder: Path,
+        self, key: str, builds: ModelBuilds, setup: TuningSetup, fleet: Fleet, clock: Clock
     ) -> None:
-        """Builds and times the model with default knobs, and sets each task's `seconds`."""
-        self._fused, self._tasks, self._setup = fused, tasks, setup
-        self._fleet, self._clock, self._folder = fleet, clock, folder
-        self._task_of = {
-            layer_key(layer): n for n, task in enumerate(tasks) for layer in task.layers
-        }
-        start = clock.elapsed
-        self._defaults = self._lowered(tuned=False)
-        self._timeout = max(clock.left, _LEAST_TIMEOUT_SECONDS)
-        self.seconds, by_task = self._measure(self._defaults, self._profile)
-        for task, seconds in zip(tasks, by_task, strict=True):
-            task.seconds = float(seconds)
-        taken = clock.elapsed - start
-        self._timeout = _LEAST_TIMEOUT_SECONDS + taken
-        # An estimate of how long `check` will take.
-        self.check_seconds = taken + max(COMPARISON_SECONDS, 4 * FEWEST_ROUNDS * self.seconds)
+        """Builds and runs the default library. `key` names the model in the records."""
+        self._key, self._builds, self._setup, self._clock = key, builds, setup, clock
+        self._default = self.best = builds.library(setup.default_settings)
+        self._timer = ModelTimer(self._default, setup, fleet, clock)
+        self.default_seconds = self.seconds = self._timer.seconds
+        self.trials: list[ModelTrial] = []
+        self._is_recorded = False
 
-    def check(self) -> ModelTimes:
-        """Times the model with and without the wins, and withdraws those that gain too little.
+    @property
+    def settings(self) -> ModelSettings:
+        return self.best.settings
 
-        If time allows, the remaining wins are then checked again. All are withdrawn if the model
-        as a whole gains too little.
+    @property
+    def ran_out_of_time(self) -> bool:
+        """Whether the last trial was skipped or cut short."""
+        return any(trial.verdict == _NO_TIME for trial in self.trials[-1:])
+
+    def resume(self, settings: ModelSettings, *, own: bool) -> None:
+        """Checks the settings that the records put in force, and withdraws them unless they hold.
+
+        The model's `own` have passed the test once, so they need only still be ahead. If there is
+        no time to tell, they stay in the file.
         """
-        while winners := [task for task in self._tasks if task.winner]:
-            start = self._clock.elapsed
-            both = [*self._defaults, *self._lowered(tuned=True)]
-            calls, layers = self._measure(both, self._compare)
-            self.seconds = float(np.median(calls[:, 0]))
-            ratio = float(np.median(calls[:, 1] / calls[:, 0]))
-            losses = np.median(layers[:, 1] - _KEEP_BELOW * layers[:, 0], axis=0)
-            losers = [task for n, task in enumerate(self._tasks) if task.winner and losses[n] > 0]
-            again = bool(losers) and self._clock.left > (self._clock.elapsed - start) / 2
-            for task in losers if again or ratio < _KEEP_BELOW else winners:
-                task.withdraw("it gained too little in the whole model")
-            if not again and any(task.winner for task in winners):
-                return ModelTimes(self.seconds, self.seconds * ratio)
-        return ModelTimes(self.seconds, self.seconds)
+        if settings == self._default.settings:
+            self._is_recorded = own
+        elif not self.challenge("the records so far", settings, proven=own):
+            self._is_recorded = own and self.ran_out_of_time
+            self.finish()
 
-    def _lowered(self, *, tuned: bool) -> list[tvm.IRModule]:
-        target, threads = self._setup.target, self._setup.threads
-        wins = [win for task in self._tasks for win in task.wins if tuned]
-        choices = choices_for(wins, target.name, threads)
-        lower = lower_groups(target, self._setup.compile_threads, [], choices)
-        return [lower(module) for module in self._fused]
+    def finish(self) -> None:
+        """Records the defaults if nothing beat them, so that no other model's wins replace them."""
+        if not self._is_recorded:
+            self._record()
 
-    def _measure(
-        self, candidates: Sequence[tvm.IRModule], action: Callable[[CandidateLibrary], T]
-    ) -> T:
-        path = self._folder / "whole.so"
-        with kept_in(self._folder / "cache"):
-            write_candidate_library(candidates, self._setup.target, path)
-
-        def job(device: RunnerDevice) -> T:
-            for _ in range(2):
-                device.timeout = self._timeout
-                try:
-                    return action(
-                        CandidateLibrary(device, path, self._setup.threads, self._setup.sizes)
-                    )
-                except FAILURES as error:
-                    self._fleet.reconnect(device)
-                    cause = str(error).removeprefix(f"{path} on ")
-            raise DeviceError(f"cannot time the whole model: {cause}")
-
-        return self._fleet.submit(job).result()
-
-    def _turn(self, library: CandidateLibrary, side: int, seconds: float) -> _Turn:
-        """Times every variant of the default model (side 0) or of the tuned one (side 1)."""
-        calls, by_task, shapes = 0.0, np.zeros(len(self._tasks) + 1), len(self._fused)
-        for candidate in range(side * shapes, (side + 1) * shapes):
-            # Layers that belong to no task add to the spare last element.
-            owners = [
-                self._task_of.get(layer_key(layer), -1) for layer in library.layers[candidate]
-            ]
-            # The layers are timed first, which warms the caches for timing whole calls.
-            np.add.at(by_task, np.array(owners, int), library.time_layers(candidate, seconds))
-            calls += library.time_call(candidate, seconds)
-        return calls, by_task[:-1]
-
-    def _profile(self, library: CandidateLibrary) -> _Turn:
-        """The least of a few turns, so that one disturbance does not misdirect the whole run."""
-        seconds = PROFILE_SECONDS / _PROFILE_TURNS / 2 / len(self._fused)
-        turns = [self._turn(library, 0, seconds) for _ in range(_PROFILE_TURNS)]
-        calls, by_task = zip(*turns, strict=True)
-        return min(calls), np.min(by_task, axis=0)
-
-    def _compare(self, library: CandidateLibrary) -> tuple[np.ndarray, np.ndarray]:
-        """The times of calls and of tasks, each indexed by round and then by side."""
-        rounds: list[tuple[_Turn, _Turn]] = []
-        end = self._clock.elapsed + COMPARISON_SECONDS
-        while not rounds or self._has_time(len(rounds), end):
-            order = (0, 1) if len(rounds) % 2 else (1, 0)
-            turns = {side: self._turn(library, side, TURN_SECONDS) for side in order}
-            rounds.append((turns[0], turns[1]))
-        calls, layers = (np.array([[turn[n] for turn in each] for each in rounds]) for n in (0, 1))
-        return calls, layers
-
-    def _has_time(self, rounds: int, end: float) -> bool:
-        if self._clock.stopped or self._clock.left < -GRACE_SECONDS:
+    def challenge(self, title: str, settings: ModelSettings, *, proven: bool = False) -> bool:
+        """Puts the settings in force if they win. Returns whether they did."""
+        if settings == self.settings:
             return False
-        return rounds < FEWEST_ROUNDS or self._clock.elapsed < end
+        rivals = [self._default] if self.best is self._default else [self.best, self._default]
+        if not self._has_time([settings], self._timer.comparison_seconds(1 + len(rivals))):
+            return self._note(title, _NO_TIME)
+        build = None
+        try:
+            build = self._builds.library(settings)
+            if filecmp.cmp(build.path, self.best.path, shallow=False):
+                return self._note(title, "the same library")
+            return self._decide(title, build, self._timer.compare([build, *rivals]), proven)
+        except (BuildFailedError, InternalCompileError) as error:
+            return self._fail(title, error)
+        finally:
+            for loser in filter(None, [build, rivals[0]]):
+                if loser is not self.best and loser is not self._default:
+                    shutil.rmtree(loser.path.parent)
+
+    def survey(self, title: str, candidates: Sequence[ModelSettings]) -> list[SurveyedBuild]:
+        """Times each step with the settings in force, which come first, and with each candidate.
+
+        A candidate whose steps repeat another's is left out. Empty if there is no time.
+        """
+        everyone = [self.settings, *candidates]
+        if not self._has_time(everyone, self._timer.survey_seconds(len(everyone))):
+            self._note(title, _NO_TIME)
+            return []
+        try:
+            builds = self._builds.joint_library(everyone) if candidates else [self.best]
+            plans = [_steps_of(build) for build in builds]
+            distinct = [n for n, plan in enumerate(plans) if plans.index(plan) == n]
+            if candidates and len(distinct) == 1:
+                self._note(title, "the same library")
+                return []
+            return self._timer.survey(builds, distinct)
+        except (BuildFailedError, InternalCompileError) as error:
+            self._fail(title, error)
+            return []
+
+    def seconds_to_decide(self, candidates: int, new_kernels: float) -> float:
+        """Estimates a survey of candidates that need scheduling, and the challenge after it."""
+        building = self._builds.seconds_at(1 + candidates, new_kernels, candidates)
+        timing = self._timer.survey_seconds(1 + candidates) + 2 * self._timer.comparison_seconds(3)
+        return building + self._builds.seconds_at(1, schedulings=1) + timing
+
+    def _has_time(self, candidates: Sequence[ModelSettings], timing_seconds: float) -> bool:
+        # The first test saves the scheduling that the second needs.
+        least = timing_seconds + self._builds.seconds_at(len(candidates))
+        if self._clock.left <= least:
+            return False
+        return timing_seconds + self._builds.seconds_for(candidates) < self._clock.left
+
+    def _decide(self, title: str, build: ModelBuild, times: np.ndarray, proven: bool) -> bool:
+        """`times` has columns for the build, for the one in force, and last for the default."""
+        if len(times) < LOOKS[0]:
+            return self._note(title, _NO_TIME)
+        ratio = float(np.median(times[:, 0] / times[:, 1]))
+        won = ratio < 1 if proven else is_faster(times)
+        # The settings in force are measured anew here, and may turn out to be slower after all.
+        if not won and self.best is not self._default and is_faster(times[:, [2, 1]]):
+            self.best = self._default
+            self.default_seconds = self.seconds = float(np.median(times[:, 2]))
+            self._record()
+            return self._note(title, "no clear gain, and what was kept is withdrawn", 1 / ratio)
+        if won or self.best is self._default:
+            self.default_seconds = self.seconds = float(np.median(times[:, -1]))
+        if won:
+            self.seconds *= float(np.median(times[:, 0] / times[:, -1]))
+            self.best = build
+            self._record()
+        self._note(title, "kept" if won else "no clear gain", 1 / ratio)
+        return won
+
+    def _record(self) -> None:
+        setup, times = (
+            self._setup,
+            (float(f"{x:.4g}") for x in (self.seconds, self.default_seconds)),
+        )
+        record = ModelRecord(self._key, setup.target.name, setup.threads, self.settings, *times)
+        append_record(setup.records, record)
+        self._is_recorded = True
+
+    def _fail(self, title: str, error: Exception) -> bool:
+        if self._clock.stopped:  # the error is Ctrl-C, as it comes out of TVM
+            raise error
+        return self._note(title, f"failed: {first_line(error)}")
+
+    def _note(self, title: str, verdict: str, speedup: float | None = None) -> bool:
+        self.trials.append(ModelTrial(title, verdict, speedup))
+        return False
+
+
+def _steps_of(build: ModelBuild) -> list[Hashable]:
+    """What a build runs, in a form that can be compared."""
+    return [
+        (step.launch, step.threads, step.group and step.group.length)
+        for routine in build.routines
+        for step in routine.steps
+    ]

@@ -26,8 +26,14 @@ BOTH = False, True
 class Choice:
     """A template and its knobs, by name. It may come from a file, so it may be invalid."""
 
-    template: str
+    template: str  # "NAME:INSTRUCTION" offers the template only that one of the dot products
     knobs: Mapping[str, Value]
+
+    @property
+    def is_well_formed(self) -> bool:
+        """Whether its fields have the types that they declare."""
+        named = isinstance(self.template, str) and isinstance(self.knobs, dict)
+        return named and all(isinstance(value, Value) for value in self.knobs.values())
 
     def __hash__(self) -> int:
         return hash((self.template, frozenset(self.knobs.items())))

@@ -1,5 +1,6 @@
-"""The file of tuning records: one line of JSON for each measurement. docs/tuning.md has the format.
+"""The file of tuning records, whose format docs/tuning.md has.
 
+A line of JSON holds one measurement of a layer, or all that is decided for one model.
 Lines are only ever appended, and are read as untrusted text.
 """
 
@@ -7,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -16,8 +17,11 @@ from typing import Any
 from qcompile.errors import CompileError
 from qcompile.runtime import MOST_THREADS
 from qcompile.schedules.core.knobs import Choice, Choices
+from qcompile.schedules.core.settings import ModelSettings
+from qcompile.support.cache import key_of
+from qcompile.targets import Target
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _START = b'{"format_version"'
 # A file whose end is torn shares a line with the one that is concatenated to it.
@@ -28,7 +32,8 @@ _log = logging.getLogger("qcompile")
 class Outcome(StrEnum):
     MEASURED = "measured"
     FAILED = "failed"  # did not build, finish, or give the default's bits
-    WON = "won"  # faster when re-measured beside the default and the previous winner
+    FASTER = "faster"  # when re-measured beside the default and the previous winner; not in force
+    WON = "won"  # faster in a whole model too
     LOST = "lost"
     WITHDRAWN = "withdrawn"  # a win that was overtaken, or that did not hold in the whole model
 
@@ -58,7 +63,32 @@ class Record:
         return json.dumps(stored).encode() + b"\n"
 
 
-def read_records(path: str | os.PathLike[str]) -> list[Record]:
+@dataclass(frozen=True)
+class ModelRecord:
+    """All that is in force for one model. It is one line, so a killed run leaves all or nothing."""
+
+    model: str  # see `model_key`
+    target: str
+    threads: int
+    settings: ModelSettings
+    seconds: float
+    default_seconds: float
+
+    def as_line(self) -> bytes:
+        fields = {"format_version": FORMAT_VERSION} | vars(self)
+        return json.dumps(fields | {"settings": self.settings.as_data()}).encode() + b"\n"
+
+
+AnyRecord = Record | ModelRecord
+
+
+def model_key(source: Mapping[str, object], options: Mapping[str, object], target: Target) -> str:
+    """Identifies a model's files, the options that they are read with, and the profile's values."""
+    profile = {k: v for k, v in vars(target).items() if k not in ("description", "platform")}
+    return key_of(json.dumps([source, options, profile], sort_keys=True))[:32]
+
+
+def read_records(path: str | os.PathLike[str]) -> list[AnyRecord]:
     """The records in the file's order. Logs a warning about the lines that it skips."""
     try:
         if Path(path).exists() and not Path(path).is_file():
@@ -85,7 +115,7 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
     return records
 
 
-def append_record(path: str | os.PathLike[str], record: Record) -> None:
+def append_record(path: str | os.PathLike[str], record: AnyRecord) -> None:
     """Appends in one write, so that several runs can share a file. Ends a torn line first."""
     try:
         with Path(path).open("a+b", buffering=0) as file:
@@ -96,7 +126,9 @@ def append_record(path: str | os.PathLike[str], record: Record) -> None:
         raise CompileError(f"cannot write {path}: {error.strerror}") from None
 
 
-def standing_wins(records: Iterable[Record]) -> list[Record]:
+def standing_wins(
+    records: Iterable[Record], outcomes: Collection[Outcome] = (Outcome.WON,)
+) -> list[Record]:
     """The wins that no later line has overturned, the largest first."""
     verdicts = {
         (
@@ -109,25 +141,35 @@ def standing_wins(records: Iterable[Record]) -> list[Record]:
         for record in records
         if record.outcome != Outcome.MEASURED
     }
-    wins = (record for record in verdicts.values() if record.outcome == Outcome.WON)
+    wins = (record for record in verdicts.values() if record.outcome in outcomes)
     return sorted(wins, key=lambda record: record.ratio)
 
 
-def choices_for(records: Iterable[Record], target: str, threads: int) -> Choices:
-    """The winner of each workload that has one."""
+def layer_records(records: Iterable[AnyRecord], target: str, threads: int) -> list[Record]:
     own = (record for record in records if (record.target, record.threads) == (target, threads))
+    return [record for record in own if isinstance(record, Record)]
+
+
+def choices_for(records: Iterable[AnyRecord], target: str, threads: int) -> Choices:
+    """The winner of each workload that has one."""
     choices: dict[str, dict[str, Choice]] = {}
-    for win in standing_wins(own):
+    for win in standing_wins(layer_records(records, target, threads)):
         choices.setdefault(win.workload, {}).setdefault(win.default_template, win.choice)
     return choices
 
 
-def latest_threads(records: Sequence[Record], target: str) -> int | None:
+def model_record(records: Sequence[AnyRecord], model: str, threads: int) -> ModelRecord | None:
+    """The last record of a model and a thread count."""
+    models = (record for record in reversed(records) if isinstance(record, ModelRecord))
+    return next((each for each in models if (each.model, each.threads) == (model, threads)), None)
+
+
+def latest_threads(records: Sequence[AnyRecord], target: str) -> int | None:
     """The thread count of the last run for a target."""
     return next((record.threads for record in reversed(records) if record.target == target), None)
 
 
-def _parse(stored: Any) -> Record:
+def _parse(stored: Any) -> AnyRecord:
     """Raises `KeyError`, `TypeError` or `ValueError` unless it is a whole record."""
 
     def field(name: str, *types: type, optional: bool = False) -> Any:
@@ -137,17 +179,20 @@ def _parse(stored: Any) -> Record:
             raise TypeError(name)
         return stored[name]
 
-    outcome, knobs = Outcome(stored["outcome"]), field("knobs", dict)
-    untimed = outcome in (Outcome.FAILED, Outcome.WITHDRAWN)
+    untimed = stored.get("outcome") in (Outcome.FAILED, Outcome.WITHDRAWN) and "model" not in stored
     times = [field(name, int, float, optional=untimed) for name in ("seconds", "default_seconds")]
     if (
         field("format_version", int) < 1
         or not 1 <= field("threads", int) <= MOST_THREADS
         or not all(time is None or 1e-12 < time < 1e12 for time in times)
-        or not all(isinstance(value, int | str) for value in knobs.values())
     ):
         raise ValueError
-    choice, note = Choice(field("template", str), knobs), field("note", str, optional=True)
-    default = field("default_template", str, optional=True) or choice.template
-    key = field("workload", str), default, field("target", str), stored["threads"]
-    return Record(*key, outcome, choice, times[0], times[1], note or "")
+    run = field("target", str), stored["threads"]
+    if "model" in stored:
+        settings = ModelSettings.from_data(stored["settings"])
+        return ModelRecord(field("model", str), *run, settings, times[0], times[1])
+    choice, note = Choice(stored["template"], stored["knobs"]), field("note", str, optional=True)
+    if not choice.is_well_formed:
+        raise TypeError
+    key = field("workload", str), field("default_template", str, optional=True) or choice.template
+    return Record(*key, *run, Outcome(stored["outcome"]), choice, times[0], times[1], note or "")

@@ -1,5 +1,7 @@
 """The instructions that a target profile may name."""
 
+from dataclasses import replace
+
 from qcompile.schedules import arm, x86
 from qcompile.schedules.core.dot import Dot, float_dot
 from qcompile.targets import Gpu, Target
@@ -19,6 +21,12 @@ def dots_for(target: Target, dtype: str) -> list[Dot]:
 def int16_accumulating_dots(target: Target) -> list[Dot]:
     """The target's instructions that accumulate in int16, best first. Not all weights suit them."""
     return [DOTS[name] for name in target.instructions if DOTS[name].int16_products]
+
+
+def with_only(target: Target, instruction: str) -> Target:
+    """The target with just that one of its instructions, and a general one if it is not general."""
+    general = target.instructions[:1] if DOTS[instruction].int16_products else ()
+    return replace(target, instructions=(*general, instruction))
 
 
 def best_byte_type(target: Target) -> str:

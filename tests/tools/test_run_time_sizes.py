@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 
 import qcompile
-from qcompile.schedules.core.records import Outcome, append_record, read_records
+from qcompile.schedules.core.records import Outcome, append_record, layer_records, read_records
 from qcompile.support.input_sizes import InputSizes, read_input_sizes
 from qcompile.tools.samples import Samples
 from tests.cli.conftest import succeeds
@@ -188,7 +188,8 @@ def test_records_of_one_size_apply_to_the_ranges(model, library, tmp_path, batch
     assert report.trials
     assert not report.failures
     # Whether anything wins depends on the clock, so one of the measured candidates is declared to.
-    tried = next(each for each in read_records(records) if each.outcome == Outcome.MEASURED)
+    known = layer_records(read_records(records), report.target, 1)
+    tried = next(each for each in known if each.outcome == Outcome.MEASURED)
     records.unlink()
     append_record(records, replace(tried, outcome=Outcome.WON))
     assert qcompile.compile(model, tuned, dims=DIMS, records=records).records.used == 1

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from qcompile.tuning import batch, clock, fleet, search, whole_model
+from qcompile.tuning import batch, clock, decisions, fleet, model_timer, search, tuner
 from tests.cli.conftest import fails, succeeds
 from tests.devices.conftest import board, server
 from tests.onnx_models import ModelBuilder, random_array
@@ -35,23 +35,27 @@ def batches(monkeypatch):
     """Sets how many small batches a run has, so that no test depends on the machine's speed.
 
     The budget never runs out, only a true hang meets a timeout, and all tasks seem equally slow.
+    Nothing is tuned but each layer's own schedule.
     """
-    profile = whole_model.WholeModelTimer._profile
+    weigh = decisions.weigh_tasks
 
-    def even_profile(self, library):
-        seconds, by_task = profile(self, library)
-        assert by_task.min() > 0
-        return seconds, np.full_like(by_task, 1e-5)
+    def weigh_evenly(whole, tasks):
+        weigh(whole, tasks)
+        for task in tasks:
+            assert task.seconds > 0
+            task.seconds = 1e-5
 
-    monkeypatch.setattr(whole_model.WholeModelTimer, "_profile", even_profile)
+    monkeypatch.setattr(decisions, "weigh_tasks", weigh_evenly)
+    monkeypatch.setattr(decisions, "_CLOSE_RATIO", 0)
+    monkeypatch.setattr(tuner._Run, "decide_for_the_board", lambda *_: None)
     monkeypatch.setattr(clock.Clock, "elapsed", 0.0)
     monkeypatch.setattr(batch, "HANG_SECONDS", 60)
     monkeypatch.setattr(fleet, "RECONNECT_SECONDS", 60)
-    monkeypatch.setattr(whole_model, "_LEAST_TIMEOUT_SECONDS", 60)
     monkeypatch.setattr(search, "BATCH_SIZE", 3)
     monkeypatch.setattr(batch, "TURN_SECONDS", 0)
-    monkeypatch.setattr(whole_model, "PROFILE_SECONDS", 0)
-    monkeypatch.setattr(whole_model, "COMPARISON_SECONDS", 0)
+    monkeypatch.setattr(model_timer, "LEAST_TIMEOUT_SECONDS", 60)
+    monkeypatch.setattr(model_timer, "TURN_SECONDS", 0)
+    monkeypatch.setattr(model_timer, "SURVEY_ROUNDS", 1)
     return lambda count: monkeypatch.setattr(search, "MOST_BATCHES", count)
 
 
@@ -62,4 +66,4 @@ def records(tmp_path):
 
 def lines_of(records, *outcomes):
     stored = map(json.loads, records.read_text().splitlines())
-    return [line for line in stored if line["outcome"] in outcomes]
+    return [line for line in stored if line.get("outcome") in outcomes]

@@ -62,7 +62,7 @@ def test_the_best_win_that_still_stands_is_chosen(file):
         line()[:70] + "\n",
         "[" * 99999 + "\n",
         "7\n",
-        line(format_version=2),
+        line(format_version=3),
         line(format_version="1"),
         line(threads=True),
         line(threads=10**9),

@@ -20,7 +20,7 @@ from qcompile.runtime import host_architecture
 from qcompile.schedules.core.kernel import Program
 from qcompile.schedules.core.knobs import UnfitError
 from qcompile.targets import find_target
-from qcompile.tuning import batch, clock, proposals, search, whole_model
+from qcompile.tuning import batch, clock, decisions, model_timer, proposals, search
 from qcompile.tuning.fleet import Fleet
 from qcompile.tuning.proposals import Proposer
 from qcompile.tuning.tasks import TuningSetup, tasks_of
@@ -40,17 +40,23 @@ def dictate_layer_times(monkeypatch, trial, remeasured):
 
 
 def dictate_model_times(monkeypatch, calls, layers):
-    """The tuned model and its layers take these shares of the default's time."""
-    compare = whole_model.WholeModelTimer._compare
+    """The model and its layers take these shares of the default's time, for each tuned workload."""
+    survey = model_timer.ModelTimer.survey
 
-    def dictated(self, library):
-        assert library.outputs(0) == library.outputs(1)
-        times = compare(self, library)
-        for both, share in zip(times, (calls, layers), strict=True):
-            both[:, 1] = share * both[:, 0]
-        return times
+    def dictated(self, builds, among):
+        def times(each):
+            (routine,) = each.build.routines
+            steps = np.array([layers if step.layer.tuned else 1 for step in routine.steps])
+            tuned = len(each.build.settings.layers) - len(builds[0].settings.layers)
+            return replace(each, ratio=calls**tuned, steps=[steps])
 
-    monkeypatch.setattr(whole_model.WholeModelTimer, "_compare", dictated)
+        return [*map(times, survey(self, builds, among))]
+
+    def turn(self, device, build):
+        return 1e-3 * calls ** len(build.settings.layers)
+
+    monkeypatch.setattr(model_timer.ModelTimer, "survey", dictated)
+    monkeypatch.setattr(model_timer.ModelTimer, "_turn", turn)
 
 
 def test_tune_then_compile_then_resume(model, records, batches, succeeds, tmp_path, monkeypatch):
@@ -61,10 +67,11 @@ def test_tune_then_compile_then_resume(model, records, batches, succeeds, tmp_pa
     table = succeeds("tune", model, "--records", records, "--target", family)
     assert "6 trials in " in table
     assert f" for {find_target('host').name} with " in table
-    assert table.endswith(" ms tuned, 1.25x\n")
+    assert table.endswith(" ms tuned, 1.56x\n")
     wins = lines_of(records, "won")
     assert len({win["workload"] for win in wins}) == 2
-    assert qcompile.compile(model, tmp_path / "m.so", records=records).records.used == 3
+    use = qcompile.compile(model, tmp_path / "m.so", records=records).records
+    assert (use.used, use.whole_model) == (3, True)
 
     batches(1)
     before = records.read_text()
@@ -81,9 +88,8 @@ def test_tune_then_compile_then_resume(model, records, batches, succeeds, tmp_pa
     ("remeasured", "calls", "layers", "verdicts"),
     [
         (0.99, 0.8, 0.8, ["lost"]),
-        (0.8, 0.8, 0.995, ["won", "withdrawn"]),
-        (0.8, 1.1, 0.8, ["won", "withdrawn"]),
-        (0.8, 0.995, 0.8, ["won", "withdrawn"]),
+        (0.8, 1.1, 0.8, ["faster", "withdrawn"]),
+        (0.8, 0.997, 0.8, ["faster", "withdrawn"]),
     ],
 )
 def test_a_gain_that_does_not_hold_is_not_used(
@@ -93,9 +99,30 @@ def test_a_gain_that_does_not_hold_is_not_used(
     dictate_layer_times(monkeypatch, 0.5, remeasured)
     dictate_model_times(monkeypatch, calls, layers)
     report = qcompile.tune(model, records, threads=1)
-    assert [line["outcome"] for line in lines_of(records, "won", "lost", "withdrawn")] == verdicts
+    decided = lines_of(records, "faster", "won", "lost", "withdrawn")
+    assert [line["outcome"] for line in decided] == verdicts
     assert report.speedup == 1
     assert not any(layer.winner for layer in report.layers)
+
+
+@pytest.mark.slow
+def test_a_killed_run_leaves_nothing_in_force_and_the_next_confirms(
+    model, records, batches, monkeypatch
+):
+    def used():
+        return qcompile.compile(model, records.with_name("m.so"), records=records).records.used
+
+    batches(1)
+    dictate_layer_times(monkeypatch, 0.5, 0.8)
+    dictate_model_times(monkeypatch, 0.8, 0.8)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(decisions, "decide_layers", lambda *_: sys.exit())
+        qcompile.tune(model, records, threads=1)
+    assert lines_of(records, "faster")
+    assert not used()
+    batches(0)
+    assert qcompile.tune(model, records, threads=1).speedup == pytest.approx(1.25)
+    assert used()
 
 
 def test_the_baseline_is_what_compile_gives_without_records(model, records, batches, monkeypatch):
@@ -212,7 +239,9 @@ def test_ctrl_c_leaves_records_and_nothing_else(model, records, tmp_path):
         # A shell's background jobs inherit an ignored Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        while process.poll() is None and not (records.exists() and records.stat().st_size):
+        while process.poll() is None and not (
+            records.exists() and b"knobs" in records.read_bytes()
+        ):
             time.sleep(0.02)
         children = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
@@ -233,5 +262,5 @@ def test_a_wrong_profile_still_proposes_the_right_ones_default(tmp_path):
         for target in (right, wrong)
     )
     assert best.default != misled.default
-    assert set(misled.spaces) == {"winograd", "contraction"}
+    assert set(misled.spaces) == {"winograd", "contraction", "contraction:vpdpwssd.512"}
     assert best.default in Proposer(misled, [misled]).propose(search.BATCH_SIZE)

@@ -6,9 +6,11 @@ whole: each thread keeps a few rows of it in a *line buffer*, and passes the ker
 address, so that their indices land in that buffer. A thread keeps the rows that successive tasks
 share, so rows are computed twice only where two threads meet. The kernels do not change, so neither
 do the bits.
+
+Each layer has a `DepthFirstRule`, which the tuner may set. A group's layers all have the same.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,10 +21,11 @@ from qcompile.codegen.plan.calls import Call
 from qcompile.codegen.plan.footprints import Span, footprints
 from qcompile.codegen.plan.memory import Block, MemorySpace, aligned
 from qcompile.codegen.plan.stages import ALIGNMENT, BuiltKernel
-from qcompile.targets import Target
+from qcompile.layers import Layer
+from qcompile.schedules.core.settings import DepthFirstRule
 
 _MOST_CALLS = 8
-_TASKS_PER_THREAD = 8, 32, 128
+_MORE_TASKS = 1, 4, 16  # multiples of the rule's fewest tasks, to try until a group fits the cache
 # Costs for each byte, in multiply-adds.
 _TRAFFIC = 8  # to write it beyond a core's own caches, and read it back
 _EPILOGUE = 16  # to compute it from an accumulator, in the epilogue
@@ -55,15 +58,11 @@ class DepthFirstPlanner:
 
     def __init__(
         self,
-        functions: Sequence[tirx.PrimFunc],
-        kernels: Sequence[BuiltKernel],
-        target: Target,
+        footprints_of: Callable[[int], list[Span]],
+        rule_for: Callable[[Layer], DepthFirstRule],
         threads: int,
     ) -> None:
-        self._footprints = cache(lambda n: _footprints_of_one_stage(functions[n], kernels[n]))
-        self._threads = threads
-        # Line buffers and weights leave half of the cache to the group's inputs and outputs.
-        self._room = target.l2_bytes // 2
+        self._footprints, self._rule_for, self._threads = footprints_of, rule_for, threads
 
     def groups(
         self, calls: Sequence[Call], live_out: Sequence[Block]
@@ -74,16 +73,16 @@ class DepthFirstPlanner:
         # Dynamic programming: best[n] is the saving and the groups for the first n calls.
         best: list[tuple[float, dict[int, DepthFirstGroup]]] = [(0, {})]
         for end in range(len(calls)):
-            options = [best[end]]
-            for start in self._starts(calls, end, last_use):
-                if group := self._fitted(calls[start : end + 1]):
-                    saving = self._saving(calls[start : end + 1], group)
+            options, rule = [best[end]], self._rule_for(calls[end].layer)
+            for start in self._starts(calls, end, last_use, rule):
+                if group := self._fitted(calls[start : end + 1], rule):
+                    saving = self._saving(calls[start : end + 1], group, rule)
                     options.append((best[start][0] + saving, best[start][1] | {start: group}))
             best.append(max(options, key=lambda option: option[0]))
         return best[-1][1]
 
     def _starts(
-        self, calls: Sequence[Call], end: int, last_use: Mapping[Block, int]
+        self, calls: Sequence[Call], end: int, last_use: Mapping[Block, int], rule: DepthFirstRule
     ) -> Iterator[int]:
         """The positions at which a group that ends at `end` could start.
 
@@ -92,15 +91,17 @@ class DepthFirstPlanner:
         """
         has_large_tensor = False
         for start in range(end - 1, max(-1, end - _MOST_CALLS), -1):
+            if not rule.cache_bytes or self._rule_for(calls[start].layer) != rule:
+                return
             results = calls[start].outputs
             private = all(block.size and block.space == MemorySpace.ARENA for block in results)
             if not private or not all(start < last_use[block] <= end for block in results):
                 return
-            has_large_tensor |= any(block.size > self._room // 2 for block in results)
+            has_large_tensor |= any(block.size > _room(rule) // 2 for block in results)
             if has_large_tensor:
                 yield start
 
-    def _fitted(self, calls: Sequence[Call]) -> DepthFirstGroup | None:
+    def _fitted(self, calls: Sequence[Call], rule: DepthFirstRule) -> DepthFirstGroup | None:
         """The group with the fewest tasks that balance the threads and fit the cache, if any."""
         if any(call.sizes for call in calls):
             return None
@@ -109,8 +110,9 @@ class DepthFirstPlanner:
             return None
         constant = MemorySpace.CONSTANTS, MemorySpace.PACKED
         weights = {b for call in calls for b in call.inputs if b.space in constant}
-        room, extent = self._room - sum(b.size for b in weights), len(spans[-1][0].low)
-        for tasks in sorted({min(extent, n * max(4, self._threads)) for n in _TASKS_PER_THREAD}):
+        room, extent = _room(rule) - sum(b.size for b in weights), len(spans[-1][0].low)
+        fewest = rule.tasks_per_thread * max(4, self._threads)
+        for tasks in sorted({min(extent, n * fewest) for n in _MORE_TASKS}):
             ranges, hulls = _infer_ranges(calls, spans, tasks)
             least = {block: int((span.high - span.low).max()) + 1 for block, span in hulls.items()}
             if (slack := room / sum(least.values())) >= 1:
@@ -121,13 +123,15 @@ class DepthFirstPlanner:
                 )
         return None
 
-    def _saving(self, calls: Sequence[Call], group: DepthFirstGroup) -> float:
+    def _saving(self, calls: Sequence[Call], group: DepthFirstGroup, rule: DepthFirstRule) -> float:
         """In multiply-adds: the traffic saved, less the time that threads lose to the busiest."""
         bytes_saved = sum(
             tensor.size - buffer.block.size
             for tensor, buffer in group.line_buffers.items()
-            if tensor.size > self._room // 2
+            if tensor.size > _room(rule) // 2
         )
+        if rule.eager:
+            return bytes_saved * _TRAFFIC
         shares = np.array_split(group.ranges, min(self._threads, group.tasks))
         runs = np.array([share[-1, :, 1] - share[0, :, 0] for share in shares])
         extents = group.ranges[-1, :, 1]
@@ -135,6 +139,18 @@ class DepthFirstPlanner:
         tiled = (runs @ costs).max()
         untiled = np.ceil(extents / self._threads) @ costs
         return bytes_saved * _TRAFFIC - (tiled - untiled) * self._threads
+
+
+def kernel_footprints(
+    functions: Sequence[tirx.PrimFunc], kernels: Sequence[BuiltKernel]
+) -> Callable[[int], list[Span]]:
+    """Gives a kernel's footprints by its number, and works them out once for all variants."""
+    return cache(lambda n: _footprints_of_one_stage(functions[n], kernels[n]))
+
+
+def _room(rule: DepthFirstRule) -> int:
+    """Line buffers and weights leave half of the cache to the group's inputs and outputs."""
+    return rule.cache_bytes // 2
 
 
 def _cost(call: Call) -> float:

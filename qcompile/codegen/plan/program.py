@@ -1,5 +1,6 @@
 """Reads lowered modules into lists of kernel calls over blocks of memory."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,8 +18,9 @@ from qcompile.codegen.plan.reading import FunctionReader, bytes_of
 from qcompile.graph import dims
 from qcompile.graph.dims import SizeVariable
 from qcompile.layers import Layer
-from qcompile.lowering.layer_facts import THREADS
+from qcompile.lowering.layer_facts import SETTINGS, THREADS
 from qcompile.runtime import Port
+from qcompile.schedules.core.settings import ModelSettings
 
 # A state that starts with one value everywhere stores this many bytes of it.
 _PATTERN_BYTES = 256
@@ -30,6 +32,7 @@ class Variant(CallList):
 
     inputs: list[Port]
     threads: int  # the thread count that its schedules assume
+    settings: ModelSettings
     outputs: list[Port] = field(default_factory=list)
     # Into outputs and states. The runtime makes them after the checks have passed.
     copies: list[BlockCopy] = field(default_factory=list)
@@ -84,6 +87,7 @@ class TargetProgram:
         variant = Variant(
             inputs=list(map(port_of, signature.inputs, params)),
             threads=int(main.attrs.get(THREADS, 1)),
+            settings=ModelSettings.from_data(json.loads(main.attrs.get(SETTINGS, "{}"))),
             outputs=list(map(port_of, signature.outputs, results)),
             shapes=[graph.shape_of(x) for x in (*params, *results[: len(signature.outputs)])],
             **vars(read.work),

@@ -1,13 +1,14 @@
 """Turns kernel calls into the steps that the runtime takes, and places all their memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from itertools import groupby
 
 from qcompile.codegen.plan.calls import Call, CallList, NestedRoutine
 from qcompile.codegen.plan.counts import Binding, with_bindings
-from qcompile.codegen.plan.depth_first import DepthFirstGroup, DepthFirstPlanner
+from qcompile.codegen.plan.depth_first import DepthFirstGroup, DepthFirstPlanner, kernel_footprints
 from qcompile.codegen.plan.memory import (
     Block,
     Lifetime,
@@ -25,6 +26,7 @@ from qcompile.errors import CompileError
 from qcompile.graph import dims
 from qcompile.graph.dim_expressions import extents_as_text
 from qcompile.layers import Layer
+from qcompile.schedules.core.settings import label_of
 from qcompile.targets import Gpu, Target
 
 _SLOT_BYTES = 8
@@ -94,11 +96,15 @@ def make_plan(target: Target, program: TargetProgram, kernels: Sequence[BuiltKer
             if block.space == MemorySpace.PACKED and block not in packed:
                 block.space = MemorySpace.ARENA  # the load has an arena of its own, which it frees
 
+    footprints_of = kernel_footprints(program.functions, kernels)
+
     def run(variant: Variant) -> Routine:
         live_out, sizes = _live_out(variant), SizeTable(variant.variables)
-        planner = DepthFirstPlanner(program.functions, kernels, target, variant.threads)
+        rule_for = partial(variant.settings.rule_for, target=target)
+        planner = DepthFirstPlanner(footprints_of, rule_for, variant.threads)
         tiler = None if isinstance(target, Gpu) else planner
-        return _routine(_Stepper(kernels, sizes, tiler).steps(variant, live_out), live_out, sizes)
+        steps = _Stepper(kernels, sizes, tiler).steps(variant, live_out)
+        return _routine(_with_threads(steps, variant.settings.step_threads), live_out, sizes)
 
     load = _Stepper(kernels, SizeTable(), None).steps(CallList(calls=[*program.load_calls]), [])
     plan = Plan(
@@ -113,6 +119,19 @@ def make_plan(target: Target, program: TargetProgram, kernels: Sequence[BuiltKer
     if target.architecture == "armv7" and needed >= 2**31:
         raise CompileError(f"the model needs {needed / 1e9:.1f} GB, too much for a 32-bit target")
     return plan
+
+
+def step_labels(steps: Sequence[Step]) -> list[str]:
+    """Names each step by its layer and its place there, for the tuning records."""
+    runs = (run for _, run in groupby(steps, lambda step: id(step.layer)))
+    return [f"{label_of(step.layer)} {n}" for run in runs for n, step in enumerate(run)]
+
+
+def _with_threads(steps: Sequence[Step], tuned: Mapping[str, str]) -> list[Step]:
+    return [
+        replace(step, threads=StepThreads[tuned[label].upper()]) if label in tuned else step
+        for step, label in zip(steps, step_labels(steps), strict=True)
+    ]
 
 
 def _live_out(variant: Variant) -> list[Block]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from enum import Enum, auto
 from itertools import chain
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from qcompile import graph
 from qcompile.codegen import write_library
 from qcompile.frontends import ModelOptions, model_files
 from qcompile.graph.bodies import all_bindings
-from qcompile.lowering.pipeline import lower
+from qcompile.lowering.pipeline import lower_variants
 from qcompile.passes.pipeline import optimize
 from qcompile.runtime import LoadError, describe
-from qcompile.schedules.core.knobs import Choice
+from qcompile.schedules.core.settings import ModelSettings
 from qcompile.support.files import fingerprint
 from qcompile.support.pixels import FrameFormat
 from qcompile.targets import Gpu, Target
@@ -69,12 +68,10 @@ class Provenance:
 
     def lowered(self, module: tvm.IRModule, level: str) -> tvm.IRModule:
         optimized = optimize(module, [], self.options.dequantize)
-        threads, tuned = itemgetter("threads", "tuned")(self._schedules[level])
-        choices = {
-            workload: {default: Choice(**choice) for default, choice in own.items()}
-            for workload, own in tuned.items()
-        }
-        return lower(optimized, self._levels[level], threads, [], choices)
+        stored = dict(self._schedules[level])
+        stored["layers"] = stored.pop("tuned")
+        settings = ModelSettings.from_data(stored)
+        return lower_variants([optimized], self._levels[level], settings, [])[0]
 
     def write(self, lowered: Sequence[tvm.IRModule], level: str, path: Path) -> Path:
         write_library(lowered, self._levels[level], path)
