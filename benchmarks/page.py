@@ -51,7 +51,11 @@ TABLES = {
     ),
     "scaling": f"scaling {_RESNET18} {_MOBILENET_ONNX}",
     "cliffs": "cliffs",
-    "tuning": f"tuning {_RESNET18} {_MOBILENET_TFLITE}",
+    "tuning": (
+        "tuning hand_landmark_float16.tflite selfie_segmentation.tflite"
+        " mobilenet_v1_025_128_uint8.tflite --budget 60"
+    ),
+    "tuning-caches": f"tuning {_RESNET18} {_MOBILENET_TFLITE} --wrong-caches --budget 40",
     "quantizers": f"quantizers {_float_models(_CLASSIFIERS)} {_IMAGE_SET}",
     "quantizers-others": (
         f"quantizers {_float_models(_OTHER_CLASSIFIERS)} {_IMAGE_SET} --quantizers qcompile"

@@ -1,18 +1,19 @@
 """Tunes each model on this machine, and then races its library with and without the records.
 
-    python -m benchmarks.tuning FOLDER... --budget 120
-    python -m benchmarks.tuning model.tflite --wrong-profile
+    python -m benchmarks.tuning model.tflite --budget 60
+    python -m benchmarks.tuning model.tflite --wrong-caches
 
-With `--wrong-profile`, tuning starts from a profile with 8 registers and caches of 4 and 16 KB. The
-share recovered is that of the speed which such a profile loses against the right one.
+With `--wrong-caches`, tuning starts from a profile whose caches are far too small, and then from
+one whose caches are far too large. The share recovered is that of the speed which such a profile
+loses against the right one. Each run starts with an empty kernel cache.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -26,27 +27,28 @@ from benchmarks.tables import print_header, print_row
 from benchmarks.timing import turn
 
 QCOMPILE = sys.executable, "-m", "qcompile"
-WRONG = "vector_registers = 8\nl1_bytes = 4096\nl2_bytes = 16384\n"
+# The bytes of L1 and L2.
+WRONG_CACHES = {"4 KB, 16 KB": (4 << 10, 16 << 10), "1 MB, 64 MB": (1 << 20, 64 << 20)}
+LEAST_LOSS = 0.02  # a share of a smaller loss would be mostly noise
 NOTABLE = 1.1
 
 
-def tune(words: list[Any], records: Path, budget: float) -> tuple[dict[str, Any], float, float]:
-    """The report, and the seconds until the first new record and until the command ends."""
-    records.touch()
-    size, first, start = records.stat().st_size, float("nan"), time.monotonic()
-    command = [*QCOMPILE, "tune", *words, "--records", records, f"--budget={budget}", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        while records.stat().st_size == size and process.poll() is None:
-            time.sleep(0.05)
-            first = time.monotonic() - start
-        report = json.loads(process.communicate()[0])
-    return report, first, time.monotonic() - start
+def run(folder: Path, *words: Any) -> bytes:
+    """What a command prints. It keeps its kernels in `folder`."""
+    environment = os.environ | {"QCOMPILE_CACHE": str(folder / "cache")}
+    return subprocess.check_output([*QCOMPILE, *map(str, words)], env=environment)
 
 
-def compile_to(library: Path, *words: Any) -> Path:
-    command = [*QCOMPILE, "compile", *words, "-o", library]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return library
+def compiled_in(folder: Path, name: str, *words: Any) -> Path:
+    run(folder, "compile", *words, "-o", folder / name)
+    return folder / name
+
+
+def tuned_in(folder: Path, words: list[Any], budget: float) -> tuple[Path, dict[str, Any]]:
+    """The tuned library, and the tuner's report."""
+    words = [*words, "--records", folder / "records.jsonl"]
+    report = json.loads(run(folder, "tune", *words, f"--budget={budget}", "--json"))
+    return compiled_in(folder, "tuned.so", *words), report
 
 
 def milliseconds(libraries: list[Path], threads: int, rounds: int) -> list[float]:
@@ -68,52 +70,61 @@ def spelled(choice: dict[str, Any]) -> str:
     return " ".join([choice["template"], *(f"{k}={v}" for k, v in choice["knobs"].items())])
 
 
+def kept(report: dict[str, Any]) -> str:
+    titles = (trial["title"] for trial in report["model_trials"] if trial["verdict"] == "kept")
+    return "; ".join(title.partition(":")[0] for title in titles) or "nothing"
+
+
+def print_gain(default: Path, words: list[Any], arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        library, report = tuned_in(Path(folder), words, arguments.budget)
+        before, after = milliseconds([default, library], report["threads"], arguments.rounds)
+    times = f"{before:.3g}", f"{after:.3g}", f"{before / after:.2f}"
+    print_row(words[0].stem, report["threads"], *times, kept(report))
+    # Hints for improving the default rules. They are no part of the table, so they go to stderr.
+    for layer in (layer for layer in report["layers"] if layer["speedup"] > NOTABLE):
+        knobs = f"  default  {spelled(layer['default'])}\n  tuned    {spelled(layer['winner'])}"
+        print(f"{layer['speedup']:.2f}x: {layer['workload']}\n{knobs}", file=sys.stderr)
+
+
+def print_recovery(default: Path, words: list[Any], arguments: argparse.Namespace) -> None:
+    base = f'format_version = 1\nbase = "{qcompile.load(default, threads=1).level}"\n'
+    for title, (l1, l2) in WRONG_CACHES.items():
+        with tempfile.TemporaryDirectory() as name:
+            profile = (folder := Path(name)) / "wrong.toml"
+            profile.write_text(f"{base}l1_bytes = {l1}\nl2_bytes = {l2}\n")
+            misled = [*words, "--target", profile]
+            library, report = tuned_in(folder, misled, arguments.budget)
+            libraries = [default, compiled_in(folder, "wrong.so", *misled), library]
+            times = milliseconds(libraries, report["threads"], arguments.rounds)
+        right, wrong, tuned = (1 / ms for ms in times)
+        lost = wrong < (1 - LEAST_LOSS) * right
+        share = f"{(tuned - wrong) / (right - wrong):.0%}" if lost else "nothing was lost"
+        print_row(words[0].stem, report["threads"], title, *(f"{ms:.4g}" for ms in times), share)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_models(parser)
-    parser.add_argument("--budget", type=float, default=120)
+    parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--threads", type=int, help="(default: the usable cores)")
     parser.add_argument("--rounds", type=int, default=50)
-    parser.add_argument("--wrong-profile", action="store_true")
-    parser.add_argument("--records", type=Path, metavar="FOLDER", help="keep and resume them there")
+    parser.add_argument("--wrong-caches", action="store_true")
     arguments = parser.parse_args()
 
-    results = ["Wrong, ms", "Recovered"] if arguments.wrong_profile else ["Speed-up"]
-    effort = "Trials", "Trials a second", "First record, s", "Wall time, s"
-    print_header("Model", "Threads", "Default, ms", "Tuned, ms", *results, *effort)
-    notable = []
-    for model, usual in compiled(arguments):
-        with tempfile.TemporaryDirectory() as name:
-            folder, target = Path(name), arguments.target
-            options, default = options_of(model, arguments), usual
+    if arguments.wrong_caches:
+        times = "Right profile, ms", "Wrong profile, ms", "Wrong and tuned, ms"
+        print_header("Model", "Threads", "Wrong L1, L2", *times, "Recovered")
+    else:
+        print_header("Model", "Threads", "Default, ms", "Tuned, ms", "Speed-up", "What was kept")
+    for model, default in compiled(arguments):
+        words = [model, "--target", arguments.target, *options_of(model, arguments)]
+        with tempfile.TemporaryDirectory() as folder:
+            library = default
             if arguments.threads:
-                options = [*options, f"--threads={arguments.threads}"]
-                default = compile_to(folder / "default.so", model, "--target", target, *options)
-            if arguments.wrong_profile:
-                target, base = folder / "wrong.toml", qcompile.load(default, threads=1).level
-                target.write_text(f'format_version = 1\nbase = "{base}"\n{WRONG}')
-            words = [model, "--target", target, *options]
-            records = (arguments.records or folder) / f"{model.name}.jsonl"
-            records.parent.mkdir(parents=True, exist_ok=True)
-            report, first, wall = tune(words, records, arguments.budget)
-            libraries = [default, compile_to(folder / "tuned.so", *words, "--records", records)]
-            if arguments.wrong_profile:
-                libraries.append(compile_to(folder / "wrong.so", *words))
-            right, tuned, *wrong = times = milliseconds(
-                libraries, report["threads"], arguments.rounds
-            )
-        result = f"{right / tuned:.2f}"
-        if wrong:
-            result = f"{(1 / tuned - 1 / wrong[0]) / (1 / right - 1 / wrong[0]):.0%}"
-        cells = report["trials"], f"{report['trials'] / wall:.1f}", f"{first:.1f}", f"{wall:.0f}"
-        print_row(model.stem, report["threads"], *(f"{ms:.3g}" for ms in times), result, *cells)
-        notable += [(model, layer) for layer in report["layers"] if layer["speedup"] > NOTABLE]
-
-    # Hints for improving the default rules. They are no part of the table, so they go to stderr.
-    for model, layer in [] if arguments.wrong_profile else notable:
-        title = f"{layer['speedup']:.2f}x in {model.stem}: {layer['workload']}"
-        knobs = f"  default  {spelled(layer['default'])}\n  tuned    {spelled(layer['winner'])}"
-        print(f"\n{title}\n{knobs}", file=sys.stderr)
+                words.append(f"--threads={arguments.threads}")
+                library = compiled_in(Path(folder), "default.so", *words)
+            (print_recovery if arguments.wrong_caches else print_gain)(library, words, arguments)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def decide_depth_first(whole: WholeModel, setup: TuningSetup) -> None:
     candidates = [replace(whole.settings, depth_first=dict.fromkeys(labels, r)) for r in rules]
     if surveyed := whole.survey(title := "depth-first tiling", candidates):
         mixed = mix_depth_first(surveyed, setup.target)
-        _try_in_turn(whole, [(f"{title}, group by group", mixed), *_best_of(surveyed, title)])
+        _try_in_turn(whole, [(f"{title}: group by group", mixed), *_best_of(surveyed, title)])
 
 
 def decide_step_threads(whole: WholeModel, setup: TuningSetup, kinds: Sequence[CoreKind]) -> None:
@@ -66,7 +66,7 @@ def decide_step_threads(whole: WholeModel, setup: TuningSetup, kinds: Sequence[C
     ]
     if surveyed := whole.survey(title := "threads", candidates):
         mixes = [
-            (f"{title}, where a step gains {margin - 1:.0%}", mix_step_threads(surveyed, margin))
+            (f"{title}: where a step gains {margin - 1:.0%}", mix_step_threads(surveyed, margin))
             for margin in _THREAD_MARGINS
         ]
         _try_in_turn(whole, [*mixes, *_best_of(surveyed, title)])
@@ -115,7 +115,7 @@ def decide_layers(
     if not candidates or not (surveyed := whole.survey(title := "layers' schedules", candidates)):
         return
     mixed = mix_layers(surveyed, tasks)
-    _try_in_turn(whole, [(f"{title}, one by one", mixed), *_best_of(surveyed, title)])
+    _try_in_turn(whole, [(f"{title}: one by one", mixed), *_best_of(surveyed, title)])
     if whole.ran_out_of_time:
         return  # the next run decides
     for task in (task for task in tasks if task.wins):
@@ -129,7 +129,7 @@ def decide_layers(
 def _best_of(surveyed: Sequence[SurveyedBuild], title: str) -> list[tuple[str, ModelSettings]]:
     """The fastest of the surveyed builds as it is, if it was faster than the one in force."""
     best = min(surveyed, key=lambda each: each.ratio)
-    return [(f"{title}, the best as a whole", best.build.settings)] * (best.ratio < 1 - LEAST_GAIN)
+    return [(f"{title}: the best as a whole", best.build.settings)] * (best.ratio < 1 - LEAST_GAIN)
 
 
 def _try_in_turn(whole: WholeModel, proposals: Iterable[tuple[str, ModelSettings]]) -> None:

@@ -67,7 +67,8 @@ def mix_step_threads(surveyed: Sequence[SurveyedBuild], margin: float) -> ModelS
     times = [_step_seconds(each) for each in surveyed]
     chosen = {}
     for label in times[0]:
-        best = np.argmin([own[label] * (margin if n else 1) for n, own in enumerate(times)])
+        seconds = [own[label] * (margin if n else 1) for n, own in enumerate(times)]
+        best = seconds.index(min(seconds))
         if (threads := surveyed[best].build.settings.step_threads.get(label, "all")) != "all":
             chosen[label] = threads
     return replace(surveyed[0].build.settings, step_threads=chosen)

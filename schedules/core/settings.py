@@ -55,9 +55,10 @@ class ModelSettings:
         given = cls(**stored)
         layers = {
             workload: {default: Choice(**choice) for default, choice in dict(own).items()}
-            for workload, own in dict(given.layers).items()
+            for workload, own in dict(stored.get("layers", {})).items()
         }
-        rules = {label: DepthFirstRule(**rule) for label, rule in dict(given.depth_first).items()}
+        depth_first = dict(stored.get("depth_first", {}))
+        rules = {label: DepthFirstRule(**rule) for label, rule in depth_first.items()}
         step_threads = dict(given.step_threads)
         caches = given.l1_bytes, given.l2_bytes
         if not (

@@ -120,7 +120,7 @@ def test_compile_gives_the_library_that_won(chain, records, batches, monkeypatch
     assert written[-1] == measured[-1]
     x = random_array(np.random.default_rng(0), SHAPE, "uint8")
     (expected,) = run_onnxruntime(chain, {"x": x}).values()
-    np.testing.assert_array_equal(qcompile.load(library)(x)[0], expected)
+    np.testing.assert_array_equal(qcompile.load(library)(x), expected)
     assert qcompile.verify(chain, library, per_layer=True).passed
 
 
