@@ -6,6 +6,7 @@ convolution before them. Dequantizing or widening bytes is cheaper than storing 
 reader repeats it. An image that comes in planes is quantized by the op that interleaves them.
 Reductions along rows join each other, which makes one group of a softmax or a layer norm.
 On a CPU an arg-max joins the resample before it, if nothing else needs the resized tensor.
+On a GPU a float convolution or matmul widens its own 16-bit weights.
 Reshapes are free and stay in `main`. Ops on constants alone form groups that run at load.
 Ops on sizes alone form groups that run first, so that they split no epilogue.
 """
@@ -169,6 +170,7 @@ class _Grouping:
             for operand in operands_of(call)
             if operand in self._repeatable and op_name(call) not in (*_UNFUSED, *_TEMPLATED)
         }
+        repeated |= self._half_weights(call)
         sources = [t for c in (call, *repeated.values()) for t in operands_of(c)]
         sources = [t for t in sources if t not in repeated]
         for source in sources:
@@ -183,6 +185,16 @@ class _Grouping:
         group.calls |= repeated | {var: call}
         group.reduces_rows |= reduces_rows(call)
         self._home[var] = group
+
+    def _half_weights(self, call: relax.Call) -> dict[relax.Var, relax.Call]:
+        """The op that widens a float layer's weights, if the layer's kernel is to do that."""
+        if self._on_cpu or op_name(call) not in (ops.FLOAT_CONV2D, ops.FLOAT_MATMUL):
+            return {}
+        x, w = operands_of(call)
+        if w not in self._home or not self._phase(w) == _Phase.LOAD < self._phase(x):
+            return {}
+        widening = self._home[w].calls[w]
+        return {w: widening} if op_name(widening) == ops.WIDEN_HALF else {}
 
     def _group_to_join(
         self, var: relax.Var, call: relax.Call, sources: list[relax.Expr]

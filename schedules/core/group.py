@@ -81,7 +81,7 @@ class Group:
 
     def known_value(self, param: relax.Var) -> np.ndarray | None:
         """A parameter's data, if it is a constant."""
-        return value_of(self.arguments[param])
+        return value_of(self.arguments[param]) if param in self.arguments else None
 
     def kernel(self, program: Program, name: str) -> Kernel:
         return Kernel(program, name, self.arguments)

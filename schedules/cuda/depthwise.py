@@ -18,6 +18,7 @@ from qcompile.schedules.core.operands import Operands
 from qcompile.schedules.core.problem import Geometry, Problem, problem_of
 from qcompile.schedules.cpu.epilogue import index_of
 from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.float_weights import FloatLayer, float_layer_of
 from qcompile.schedules.cuda.intrinsics import DP4A, WORDS, word_at
 from qcompile.schedules.cuda.threads import attach_results, own_loops, place, unroll
 from qcompile.schedules.tir.loops import round_up
@@ -55,7 +56,8 @@ def _suits(problem: Problem) -> bool:
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
-    problem = problem_of(group)
+    floats = float_layer_of(group)
+    problem = floats.problem if floats else problem_of(group)
     if problem is None or not _suits(problem):
         return Declined()
     geometry = problem.geometry
@@ -63,7 +65,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     per_word = 1 if problem.is_float else WORDS
     knobs = program.choose(_space(geometry, per_word, program.target))
     lanes = per_word if geometry.group_outputs == 1 and geometry.outputs % WORDS == 0 else 1
-    weights, kernel = _pack(group, program, problem), group.kernel(program, "depthwise")
+    weights, kernel = _pack(group, program, problem, floats), group.kernel(program, "depthwise")
     outputs = _declare(group, kernel, problem, weights, knobs.run, lanes)
     schedule = partial(_schedule, knobs, lanes, len(outputs))
     return Lowered(kernel.call(outputs, schedule, knobs), "depthwise")
@@ -131,15 +133,18 @@ def _schedule(knobs: CudaDepthwiseKnobs, lanes: int, results: int, sch: s_tir.Sc
         unroll(sch, r, s)
 
 
-def _pack(group: Group, program: Program, problem: Problem) -> relax.Expr:
+def _pack(
+    group: Group, program: Program, problem: Problem, floats: FloatLayer | None
+) -> relax.Expr:
     """w - zw, as int32 or float32: the two axes of `_taps`, and the output channel."""
     kernel, operands = group.kernel(program, "pack"), Operands(problem, DP4A)
     depth = problem.geometry.group_inputs
-    weights = compute(
-        (*_taps(problem.geometry), problem.geometry.outputs),
-        lambda r, s, c: operands.centered_weight(kernel, 0, c, r, s // depth, s % depth),
-        "weights",
-    )
+
+    def weight(r: ir.Expr, s: ir.Expr, output: ir.Expr) -> ir.Expr:
+        value = operands.centered_weight(kernel, 0, output, r, s // depth, s % depth)
+        return floats.widened(value) if floats else value
+
+    weights = compute((*_taps(problem.geometry), problem.geometry.outputs), weight, "weights")
     return kernel.call([weights], generic.schedule)[0]
 
 

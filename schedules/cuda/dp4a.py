@@ -12,6 +12,7 @@ from operator import add
 
 from tvm import ir, relax, s_tir, te, tirx
 
+from qcompile.graph import Extent, dims
 from qcompile.ops.registry import compute
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Lowered, Program
@@ -30,13 +31,13 @@ _OfResult = Callable[[ir.Expr, ir.Expr], ir.Expr]
 class _Split:
     """How the results and their reductions are shared out among threads."""
 
-    results: int
+    results: Extent
     sharers: int
-    reduction_length: int  # padded to whole pieces for each sharer
+    reduction_length: Extent  # padded to whole pieces for each sharer
 
     @property
     def per_block(self) -> int:
-        return min(BLOCK_THREADS // self.sharers, self.results)
+        return min(BLOCK_THREADS // self.sharers, dims.greatest(self.results))
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,13 @@ class Dp4aKnobs:
     sharers: int  # the threads for one result
 
 
-def _space(results: int, reduction_length: int, target: Target) -> Space[Dp4aKnobs]:
+def _space(results: Extent, reduction_length: Extent, target: Target) -> Space[Dp4aKnobs]:
     """Sharers are a power of two up to 32. By default they double until pieces or GPU run out."""
     assert isinstance(target, Gpu)
     sharers = 1
     while (
-        sharers < min(WARP, reduction_length // PIECE)
-        and results * sharers < target.resident_threads
+        sharers < min(WARP, dims.typical(reduction_length) // PIECE)
+        and dims.typical(results) * sharers < target.resident_threads
     ):
         sharers *= 2
     return Space([Dp4aKnobs(sharers)], {"sharers": (1, 2, 4, 8, 16, WARP)})
@@ -118,7 +119,7 @@ def row_sums(group: Group, program: Program, matrices: Matrices) -> relax.Expr |
     return kernel.call([sums], partial(_schedule, matrices, split, 1), split)[0]
 
 
-def _split(results: int, reduction_length: int, knobs: Dp4aKnobs) -> _Split:
+def _split(results: Extent, reduction_length: Extent, knobs: Dp4aKnobs) -> _Split:
     return _Split(results, knobs.sharers, round_up(reduction_length, PIECE * knobs.sharers))
 
 
@@ -130,7 +131,7 @@ def _declare(
 
     def within(result: ir.Expr) -> ir.Expr:
         """A last block that is not full repeats the last result."""
-        return te.min(result, split.results - 1) if padded > split.results else result
+        return te.min(result, split.results - 1) if padded != split.results else result
 
     def operand(read: _OfResult, name: str) -> te.Tensor:
         return compute(shape, lambda n, piece, word: read(within(n), piece * WORDS + word), name)

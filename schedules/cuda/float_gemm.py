@@ -18,8 +18,8 @@ from qcompile.ops.rounding import product
 from qcompile.ops.serial import held, when
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
-from qcompile.schedules.core.problem import problem_of
 from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.float_weights import FloatLayer, float_layer_of
 from qcompile.schedules.cuda.gemm_knobs import GemmKnobs, gemm_space, is_tiled
 from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.matrices import ImplicitGemm
@@ -41,29 +41,28 @@ from qcompile.targets import Gpu
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
-    problem = problem_of(group)
-    if problem is None or not problem.is_float:
+    if (layer := float_layer_of(group)) is None:
         return Declined()
-    gemm = ImplicitGemm(problem)
+    gemm = ImplicitGemm(layer.problem)
     sizes = gemm.sizes
     if not sizes.reduction_length:
         return Declined("its reduction length is 0")
     assert isinstance(program.target, Gpu)
     knobs = program.choose(gemm_space(sizes, sizes.reduction_length, program.target))
-    packed = transposed_weights(group, program, gemm) if group.op == ops.FLOAT_CONV2D else None
+    packed = _transposed_weights(group, program, gemm) if group.op == ops.FLOAT_CONV2D else None
     kernel, tiled = group.kernel(program, "float_gemm"), is_tiled(sizes)
 
     def write(results: Buffers) -> None:
-        product = _FloatGemm(gemm, kernel, packed, knobs, Epilogue(group, kernel, results))
+        writer = _FloatGemm(layer, gemm, kernel, packed, knobs, Epilogue(group, kernel, results))
         if tiled != 0:
-            product.write_tiles(tiled)
+            writer.write_tiles(tiled)
         if tiled != 1:
-            product.write_rows(1 - tiled)
+            writer.write_rows(1 - tiled)
 
     return Lowered(call_written(kernel, Epilogue.types(group), write), "float_gemm")
 
 
-def transposed_weights(group: Group, program: Program, gemm: ImplicitGemm) -> relax.Expr:
+def _transposed_weights(group: Group, program: Program, gemm: ImplicitGemm) -> relax.Expr:
     """A convolution's weights as [k, output], the form that a matmul's have already."""
     kernel = group.kernel(program, "pack")
     weights = compute(
@@ -76,6 +75,7 @@ def transposed_weights(group: Group, program: Program, gemm: ImplicitGemm) -> re
 
 @dataclass(frozen=True)
 class _FloatGemm:
+    layer: FloatLayer
     gemm: ImplicitGemm
     kernel: Kernel
     packed: relax.Expr | None
@@ -101,9 +101,6 @@ class _FloatGemm:
 
         return load_piece(element, whole=sizes.columns % WORDS == 0)
 
-    def _widened(self, words: Words) -> Words:
-        return words
-
     def _finish(self, gemm: ir.Expr, row: ir.Expr, column: ir.Expr, total: ir.Expr) -> None:
         self.epilogue.store(self.gemm.pixel(gemm, row), self.gemm.channel(gemm, column), total)
 
@@ -127,7 +124,9 @@ class _FloatGemm:
                 return lambda at: self._right(gemm, at * depth + line, corner[1] + first)
 
             x = StagedTile(threads, "float32", (knobs.rows, depth), left)
-            w = StagedTile(threads, "float32", (depth, knobs.columns), right, convert=self._widened)
+            w = StagedTile(
+                threads, "float32", (depth, knobs.columns), right, convert=self.layer.widened_piece
+            )
             tile = ThreadTile(threads, knobs.across, knobs.thread_rows, knobs.thread_columns)
             with k_blocks(ceil_div(sizes.reduction_length, depth), x, w):
                 tile.add_products(x.words, w.words)
@@ -144,7 +143,7 @@ class _FloatGemm:
 
             def terms(k: ir.Expr, first: ir.Expr) -> Words:
                 x, words = held(or_zero(element(k))), self._right(gemm, k, panel * SUMS + first)
-                return [product(x, w) for w in self._widened(words)]
+                return [product(x, w) for w in self.layer.widened_piece(words)]
 
             total = OrderedSums(threads, self.knobs.turns).add(sizes.reduction_length, terms)
             column = panel * SUMS + threads.index

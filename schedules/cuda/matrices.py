@@ -14,6 +14,7 @@ from typing import Any
 from tvm import ir, relax, te, tirx
 
 from qcompile.graph import Extent, Shape, dims
+from qcompile.graph.dim_expressions import kernel_expression
 from qcompile.ops.registry import compute
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Program
@@ -54,8 +55,6 @@ def matrices_of(group: Group) -> "Matrices | Declined":
         return Declined()
     if not problem.geometry.reduction_length:
         return Declined("its reduction length is 0")
-    if not dims.is_static(*group.shape):
-        return Declined("it has run-time sizes")
     return Matrices(problem)
 
 
@@ -148,7 +147,7 @@ class Matrices(ImplicitGemm):
         """Whether each piece is one aligned load."""
         return self.geometry.group_inputs % PIECE == 0
 
-    def pack(self, group: Group, program: Program, columns: int, padded_k: int) -> Weights:
+    def pack(self, group: Group, program: Program, columns: Extent, padded_k: Extent) -> Weights:
         """The weights, padded to `columns` by repeating the last, and to `padded_k` with zeros."""
         kernel, geometry, sizes = group.kernel(program, "pack"), self.geometry, self.sizes
 
@@ -165,7 +164,7 @@ class Matrices(ImplicitGemm):
         shape = geometry.weight_sets * geometry.groups, columns
         words, k_block = (
             compute((*shape, padded_k // 4), word, "words"),
-            te.reduce_axis((0, padded_k // 4)),
+            te.reduce_axis((0, kernel_expression(padded_k // 4))),
         )
         sums = compute(
             shape, lambda *i: te.sum(DP4A.emit(0, words(*i, k_block), ONES), k_block), "weight_sums"

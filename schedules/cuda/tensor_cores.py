@@ -14,7 +14,7 @@ from operator import add
 from tvm import ir, relax, s_tir, te
 from tvm.s_tir.schedule import LoopRV
 
-from qcompile.graph import Shape
+from qcompile.graph import Shape, dims
 from qcompile.ops.registry import compute
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
@@ -38,10 +38,10 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     if isinstance(matrices, Declined):
         return matrices
     sizes = matrices.sizes
-    if min(sizes.rows, sizes.columns) < _FEWEST:
+    if min(sizes.typical.rows, sizes.typical.columns) < _FEWEST:
         return Declined(f"its {sizes.rows} x {sizes.columns} results fill too little of a tile")
     assert isinstance(program.target, Gpu)
-    tiling = program.choose(tilings(sizes, program.target))
+    tiling = program.choose(tilings(sizes.typical, program.target))
     padded = round_up(sizes.columns, tiling.columns), round_up(sizes.reduction_length, tiling.depth)
     weights = matrices.pack(group, program, *padded)
     row_sums = dp4a.row_sums(group, program, matrices)
@@ -182,7 +182,7 @@ def _schedule(matrices: Matrices, tiling: BlockTiling, results: int, sch: s_tir.
     sch.unroll(turn)
     for loop in staging, turn, result:
         sch.annotate(loop, BARRIER, 1)
-    if extent_of(sch, k_block) > 1:
+    if dims.greatest(extent_of(sch, k_block)) > 1:
         # The loop fetches and stages the left, does the same for the right, and multiplies. The
         # fetches run one K block ahead.
         sch.annotate(k_block, "software_pipeline_stage", [0, 1, 0, 1, 1])

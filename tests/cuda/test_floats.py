@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from tvm import relax
 
+from qcompile import ops
 from qcompile.graph import constant
 from qcompile.targets import find_target, runs_here
+from tests.reference import evaluate
 from tests.schedules import harness
 from tests.schedules.layers import of_arrays
 from tests.schedules.sized_layers import convolution, matmul
@@ -49,3 +51,36 @@ def test_any_knobs_give_the_bits_of_a_cpu_without_fma(seed, run, monkeypatch, tm
     harness.choose_at_random(np.random.default_rng(seed), monkeypatch)
     for found, own in zip(run(*problems)[0], expected.values(), strict=True):
         assert found.tobytes() == own.tobytes()
+
+
+def test_half_weights_are_read_in_16_bits(run):
+    """Each output has one weight that is not 0, so its sum is exact whatever that weight is."""
+    rng = np.random.default_rng(0)
+
+    def weights(kind, outputs, *taps):
+        values = np.zeros((outputs, np.prod(taps)), kind)
+        sizes = rng.normal(size=outputs) * 2.0 ** rng.integers(-22, 9, outputs)
+        values[np.arange(outputs), rng.integers(0, values.shape[1], outputs)] = sizes
+        return values.reshape(outputs, *taps).view(np.uint16)
+
+    def product(kind, rows, columns):
+        w = ops.widen_half(constant(weights(kind, columns, 40).T.copy()), kind)
+        return of_arrays(lambda x: relax.op.matmul(x, w), normal(rows, 40))
+
+    def conv(kind, groups):
+        w = ops.widen_half(constant(weights(kind, 8, 3, 3, 8 // groups)), kind)
+        options = {"groups": groups, "data_layout": "NHWC", "kernel_layout": "OHWI"}
+        return of_arrays(lambda x: relax.op.nn.conv2d(x, w, **options), normal(1, 5, 6, 8))
+
+    module, inputs = harness.side_by_side(
+        [
+            product("float16", 1, 52),
+            product("bfloat16", 2, 21),
+            conv("float16", 1),
+            conv("bfloat16", 8),
+        ]
+    )
+    outputs, layers = run(module, inputs)
+    assert all("widen_half" in layer.ops for layer in layers)
+    for pair in zip(outputs, evaluate(module, *inputs), strict=True):
+        np.testing.assert_array_equal(*pair, strict=True)

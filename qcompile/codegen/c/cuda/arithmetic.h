@@ -37,3 +37,10 @@ __device__ inline void copy_words(To &to, const From &from) {
   };
   *reinterpret_cast<Words *>(&to) = *reinterpret_cast<const Words *>(&from);
 }
+
+/* The float16 number in the low bits. */
+__device__ inline float widen_float16(int bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+  return value;
+}
