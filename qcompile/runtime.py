@@ -166,17 +166,29 @@ class Model:
         self.inputs, self.outputs = self.variants[0]
         self.threads: int = library.interface.thread_count(context)
         self.level: str = library.interface.level_name(context).decode()
+        self._run_simple = _simple_call(self._call, context, library.signature)
         # The context is not freed at exit, when a daemon thread may still be in a call.
         weakref.finalize(self, library.free_context, context).atexit = False
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         """Takes the inputs in order. Returns a new array, or a tuple of several."""
+        if self._run_simple and len(inputs) == 1:
+            output = self._run_simple(inputs[0])
+            if output is not None:
+                return output
         outputs = self._run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
         """Takes the inputs by name, and returns new arrays by name."""
-        return self._signature.by_name(self._run(self._signature.in_order(inputs)))
+        signature = self._signature
+        if self._run_simple and type(inputs) is dict and len(inputs) == 1:
+            output = self._run_simple(inputs.get(signature.input_order[0]))
+            if output is not None:
+                if signature.output_aliases:
+                    return signature.by_name((output,))
+                return {signature.output_names[0]: output}
+        return signature.by_name(self._run(signature.in_order(inputs)))
 
     def context(self, threads: int | None = None) -> Model:
         """A context over the same weights that can run at the same time as this one."""
@@ -403,6 +415,32 @@ def _checked(function: Callable[..., int], *arguments: object) -> None:
         raise call_error(status, error.value)
 
 
+def _simple_call(
+    call: Callable[..., int], context: int, signature: Signature
+) -> Callable[[Any], np.ndarray | None] | None:
+    """A call without loops, for a model of one input and one output, as the smallest ones are.
+
+    It gives None for anything but an array that the first variant takes.
+    """
+    inputs, outputs = signature.ports[0]
+    if len(inputs) != 1 or len(outputs) != 1 or _key(inputs) not in signature.by_inputs:
+        return None
+    variant, handle = signature.by_inputs[_key(inputs)], c_void_p.from_param(context)
+    index, pack, (shape, dtype), ndarray = variant.index, variant.pack, variant.key, np.ndarray
+    output_shape, output_dtype = variant.outputs[0].shape, variant.outputs[0].dtype
+
+    def run(x: Any) -> np.ndarray | None:
+        if type(x) is not ndarray or x.dtype is not dtype or x.shape != shape:
+            return None
+        x, y, error = _as_array(x, None, "C"), _empty(output_shape, output_dtype), ErrorText()
+        buffers = pack(_word_at(id(x) + _DATA_OFFSET).value, _word_at(id(y) + _DATA_OFFSET).value)
+        if status := call(handle, index, buffers, error):
+            raise call_error(status, error.value)
+        return y
+
+    return run
+
+
 class Signature:
     """The inputs that a library takes, from its description."""
 
@@ -412,14 +450,14 @@ class Signature:
         self.by_inputs = {v.key: v for v in reversed(variants) if not v.has_run_time_sizes}
         self._sized = [variant for variant in variants if variant.has_run_time_sizes]
         self.input_names = dict.fromkeys(port.name for port in variants[0].inputs)
-        self._input_order = [*self.input_names]
+        self.input_order = [*self.input_names]
         self.output_names = [port.name for port in variants[0].outputs]
-        self._input_aliases, self._output_aliases = (
+        self._input_aliases, self.output_aliases = (
             {port.alias: port.name for port in ports if port.alias} for ports in self.ports[0]
         )
 
     def in_order(self, inputs: Mapping[str, ArrayLike]) -> list[ArrayLike]:
-        if type(inputs) is dict and [*inputs] == self._input_order:
+        if type(inputs) is dict and [*inputs] == self.input_order:
             return [*inputs.values()]
         if not isinstance(inputs, Mapping):
             raise TypeError(f"run takes a dict of arrays with the keys {[*self.input_names]}")
@@ -429,12 +467,14 @@ class Signature:
         return [named[name] for name in self.input_names]
 
     def by_name(self, outputs: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        if not self._output_aliases:
-            if len(outputs) == 1:  # several times faster
-                return {self.output_names[0]: outputs[0]}
-            return dict(zip(self.output_names, outputs))
-        named = _Outputs(zip(self.output_names, outputs))
-        named.names = self._output_aliases
+        named: dict[str, np.ndarray] = {}
+        if self.output_aliases:
+            named = _Outputs()
+            named.names = self.output_aliases
+        if len(outputs) == 1:  # several times faster
+            named[self.output_names[0]] = outputs[0]
+        else:
+            named.update(zip(self.output_names, outputs))
         return named
 
     def variant_for(self, arrays: Sequence[np.ndarray]) -> _Variant:
@@ -503,6 +543,7 @@ class _GpuInterface(ctypes.Structure):
 class _Outputs(dict[str, np.ndarray]):
     """Arrays by name, which can be looked up by alias too."""
 
+    __slots__ = ("names",)
     names: Mapping[str, str]
 
     def __missing__(self, alias: str) -> np.ndarray:

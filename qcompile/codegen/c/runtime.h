@@ -239,7 +239,8 @@ typedef struct {
   int64_t times[QC_TIMED_CALLS];
 } qc_pace;
 
-/* Records the nanoseconds of a call of `steps` steps, which ran in the mode that `pace` chose. */
+/* Records the nanoseconds of a call of `steps` steps, which ran in the mode that `pace` chose.
+ * They do not matter while it rests. */
 void qc_pace_record(qc_pace *pace, int64_t time, int steps);
 
 /* peaks.c: both are per second, on one core. */

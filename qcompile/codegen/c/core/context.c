@@ -231,13 +231,14 @@ static qcompile_status run_variant(qc_context *context, int index, const qc_memo
                                    int64_t *times, qcompile_error *error) {
   const qc_variant *variant = &context->level->variants[index];
   qc_pace *pace = &context->paces[index];
-  int64_t start = context->threads > 1 ? qc_now() : 0;
+  bool timed = context->threads > 1 && !pace->rest;
+  int64_t start = timed ? qc_now() : 0;
   qcompile_status status =
       qc_run_routine(context->pool, variant->routine, memory, pace->alone, times, error);
   if (status) return status;
   /* Profiled calls are not recorded, so that all of them run either with workers or without. */
   if (context->threads > 1 && !times)
-    qc_pace_record(pace, qc_now() - start, variant->routine.count);
+    qc_pace_record(pace, timed ? qc_now() - start : 0, variant->routine.count);
   return qc_finish_call(NULL, variant, memory, error);
 }
 

@@ -4,22 +4,29 @@
 #include "os/os.h"
 #include "runtime.h"
 
-static char *own_address(const qc_memory *memory, qc_place place, int thread) {
-  if (place.space == QC_THREAD) place.offset += thread * memory->thread_bytes;
-  return qc_address(memory, place);
+/* A step of a tiny model takes tens of nanoseconds, so the usual spaces are tested for first. */
+static inline char *own_address(const qc_memory *memory, qc_place place, int thread) {
+  if (__builtin_expect(place.space >= QC_MOVING, false)) return qc_address(memory, place);
+  size_t own = place.space == QC_THREAD ? thread * memory->thread_bytes : 0;
+  return (char *)((uintptr_t)memory->spaces[place.space] + (size_t)place.offset + own);
+}
+
+static inline void find_buffers(const qc_memory *memory, const qc_step *step, int thread,
+                                void **buffers) {
+  const qc_place *places = step->buffers;
+  for (int i = 0, count = step->buffer_count; i < count; i++)
+    buffers[i] = own_address(memory, places[i], thread);
 }
 
 /* A tensor in a line buffer is passed as the address that its first byte would have. */
-static void run_stage(const qc_memory *memory, const qc_step *step, int thread, qc_range range,
-                      const qc_depth_first *group, const qc_view *views) {
+static void run_grouped_stage(const qc_memory *memory, const qc_step *step, int thread,
+                              qc_range range, const qc_depth_first *group, const qc_view *views) {
   void *buffers[step->buffer_count + 1];
-  for (int i = 0; i < step->buffer_count; i++) {
-    qc_place place = step->buffers[i];
-    uintptr_t address = (uintptr_t)own_address(memory, place, thread);
-    for (int n = 0; group && place.space == QC_THREAD && n < group->line_buffer_count; n++)
-      if (group->line_buffers[n].offset == place.offset) address -= views[n].start;
-    buffers[i] = (void *)address;
-  }
+  find_buffers(memory, step, thread, buffers);
+  for (int i = 0; i < step->buffer_count; i++)
+    for (int n = 0; step->buffers[i].space == QC_THREAD && n < group->line_buffer_count; n++)
+      if (group->line_buffers[n].offset == step->buffers[i].offset)
+        buffers[i] = (void *)((uintptr_t)buffers[i] - (uintptr_t)views[n].start);
   step->stage(buffers, range.begin, range.end, step->round);
 }
 
@@ -34,10 +41,9 @@ static void slide_line_buffers(const qc_memory *memory, const qc_depth_first *gr
   }
 }
 
-void qc_run_iterations(const qc_memory *memory, const qc_step *step, int thread, qc_range range,
-                       bool continues) {
+__attribute__((noinline)) static void run_tasks(const qc_memory *memory, const qc_step *step,
+                                                int thread, qc_range range, bool continues) {
   const qc_depth_first *group = step->depth_first;
-  if (!group) return run_stage(memory, step, thread, range, NULL, NULL);
   int64_t *times = thread ? NULL : memory->step_time;
   for (int task = range.begin; task < range.end; task++, continues = true) {
     const qc_view *views = group->views + task * group->line_buffer_count;
@@ -48,9 +54,17 @@ void qc_run_iterations(const qc_memory *memory, const qc_step *step, int thread,
       if (continues && own[-group->length].end > rest.begin) rest.begin = own[-group->length].end;
       if (rest.begin >= rest.end) continue;
       int64_t start = times ? qc_now() : 0;
-      run_stage(memory, step - back, thread, rest, group, views);
+      run_grouped_stage(memory, step - back, thread, rest, group, views);
       int64_t spent = times ? qc_now() - start : 0;
       if (times) times[-back] += spent, times[0] -= spent;
     }
   }
+}
+
+void qc_run_iterations(const qc_memory *memory, const qc_step *step, int thread, qc_range range,
+                       bool continues) {
+  if (step->depth_first) return run_tasks(memory, step, thread, range, continues);
+  void *buffers[step->buffer_count + 1];
+  find_buffers(memory, step, thread, buffers);
+  step->stage(buffers, range.begin, range.end, step->round);
 }
