@@ -18,9 +18,9 @@ import numpy as np
 
 import qcompile
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import take_turns
 from qcompile.devices import random_inputs
 from qcompile.layers import read_layers
+from qcompile.tools.race.timing import take_turns
 from tests.onnx_models import ModelBuilder, random_array
 
 Network = Callable[[ModelBuilder], str]

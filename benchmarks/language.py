@@ -26,10 +26,10 @@ from tokenizers import Tokenizer
 from benchmarks import language_runtimes as runtimes
 from benchmarks.language_runtimes import CONTEXT
 from benchmarks.tables import print_header, print_row, print_titles
-from benchmarks.timing import take_turns
 from examples.transcribe import CLIP, read_wav, transcribe
 from qcompile.layers import read_layers
 from qcompile.runtime import load
+from qcompile.tools.race.timing import take_turns
 
 PROMPT, CACHED, SCORED = 128, (200, 1000), 1024  # tokens
 ROUNDS, TURN_TOKENS, PAUSE_SECONDS = 5, 8, 0.05

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import qcompile
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import take_turns
 from qcompile.cli.common import add_normalization, add_threads
 from qcompile.cli.compile import add_model_and_target, add_model_options, model_options_of
 from qcompile.devices import random_inputs
 from qcompile.support.pixels import PIXEL_KINDS
+from qcompile.tools.race.timing import take_turns
 
 LIMIT = 1.03
 ROUNDS = 15

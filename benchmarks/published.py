@@ -22,7 +22,7 @@ from PIL import Image
 import qcompile
 from benchmarks.peers import OURS, PEERS, READERS, Arrays, openvino, ours
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import take_turns
+from qcompile.tools.race.timing import take_turns
 
 Stream = Callable[[np.random.Generator, list[Path]], Iterator[Arrays]]
 

@@ -23,7 +23,7 @@ import qcompile
 from benchmarks import peers
 from benchmarks.peer_quantizers import PEER_SETTINGS, Setting
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import take_turns
+from qcompile.tools.race.timing import take_turns
 from qcompile.tools.runtimes import import_runtime
 
 MEAN, STD = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -38,10 +38,10 @@ def _openvino(model: Path, feeds: peers.Arrays, threads: int) -> peers.Call:
 
 
 RUNTIMES = {
-    "Float": peers.onnxruntime,
+    "Float": peers.PEERS["ONNX Runtime"],
     "qcompile": peers.ours,
     "NNCF": _openvino,
-    "ONNX Runtime": peers.onnxruntime,
+    "ONNX Runtime": peers.PEERS["ONNX Runtime"],
 }
 
 

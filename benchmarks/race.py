@@ -24,8 +24,9 @@ from benchmarks.chart import chart
 from benchmarks.models import add_models, compiled
 from benchmarks.peers import OURS, PEERS, READERS, Arrays, ours
 from benchmarks.tables import cpu_name, print_header, print_row
-from benchmarks.timing import take_turns
 from qcompile.layers import read_layers
+from qcompile.tools.race.peers import difference
+from qcompile.tools.race.timing import take_turns
 
 
 def race(model: Path, library: Path, threads: int, rounds: int) -> tuple[dict[str, float], str]:
@@ -42,7 +43,10 @@ def race(model: Path, library: Path, threads: int, rounds: int) -> tuple[dict[st
             print(f"{name} cannot run {model.name}: {cause}", file=sys.stderr)
     compared = readers and readers[0] in first
     times = dict(zip(calls, take_turns(calls.values(), rounds), strict=True))
-    return times, difference(first[OURS], first[readers[0]]) if compared else ""
+    if not compared:
+        return times, ""
+    gap = difference(first[OURS], first[readers[0]])
+    return times, f"{100 * gap:.2g}%" if gap else "0"
 
 
 def random_feeds(library: Path) -> Arrays:
@@ -52,12 +56,6 @@ def random_feeds(library: Path) -> Arrays:
         high = 256 if port.dtype.itemsize == 1 else 2
         feeds[port.name] = rng.uniform(0, high, port.shape).astype(port.dtype)
     return feeds
-
-
-def difference(actual: Arrays, expected: Arrays) -> str:
-    pairs = [(actual[name].astype(float), expected[name].astype(float)) for name in actual]
-    largest = max(np.abs(a - b).max() / (np.ptp(b) or 1) for a, b in pairs)
-    return f"{100 * largest:.2g}%" if largest else "0"
 
 
 def integer_share(library: Path, level: str) -> float:

@@ -17,8 +17,8 @@ import onnx
 
 import qcompile
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import take_turns
 from qcompile.devices import random_inputs
+from qcompile.tools.race.timing import take_turns
 
 FACTORS = {"batch": (10, 1, 1, 1), "pixels": (1, 1, 2, 5)}
 LIMIT = 11

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import qcompile
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import take_turns
 from qcompile.devices import random_inputs
+from qcompile.tools.race.timing import take_turns
 
 ROUNDS = 5
 

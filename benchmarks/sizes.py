@@ -22,7 +22,7 @@ import qcompile
 from benchmarks.peers import PEERS, READERS, Arrays, ours
 from benchmarks.race import random_feeds
 from benchmarks.tables import print_header, print_row, print_titles
-from benchmarks.timing import take_turns
+from qcompile.tools.race.timing import take_turns
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.peers import Call, ours
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import turn
+from qcompile.tools.race.timing import turn
 from qcompile.tools.runtimes import import_runtime
 
 SIZES = 10**4, 10**5, 10**6, 10**7

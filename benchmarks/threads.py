@@ -24,8 +24,8 @@ import qcompile
 from benchmarks.models import add_models, compiled
 from benchmarks.pool_simulation import PoolSimulation, SimulatedCore, StepCost, built
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import turn
 from qcompile.devices import open_device, random_inputs
+from qcompile.tools.race.timing import turn
 
 SLOWNESS = 5
 IDEAL_SPEED_UP = 1 + 1 / SLOWNESS

@@ -17,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper, save
 from benchmarks.peers import ours
 from benchmarks.tables import print_header, print_row
 from benchmarks.tensorflow_ops import compiled, load_tensorflow
-from benchmarks.timing import turn
+from qcompile.tools.race.timing import turn
 
 SHAPE = 1, 224, 224, 3
 # Expansion, channels, repeats and the first one's stride.

@@ -24,7 +24,7 @@ from benchmarks.models import add_models, compiled, options_of
 from benchmarks.peers import ours
 from benchmarks.race import random_feeds
 from benchmarks.tables import print_header, print_row
-from benchmarks.timing import turn
+from qcompile.tools.race.timing import turn
 
 QCOMPILE = sys.executable, "-m", "qcompile"
 # The bytes of L1 and L2.

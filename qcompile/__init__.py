@@ -24,6 +24,7 @@ __all__ = [
     "list_targets",
     "load",
     "quantize",
+    "race",
     "run",
     "tune",
     "verify",
@@ -37,6 +38,7 @@ _LAZY_MODULES = {
     "inspect": "qcompile.tools.inspect",
     "list_targets": "qcompile.tools.targets",
     "quantize": "qcompile.tools.quantize",
+    "race": "qcompile.tools.race.racing",
     "run": "qcompile.tools.run",
     "tune": "qcompile.tuning",
     "verify": "qcompile.tools.verify",
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
     from qcompile.tools.images import Preprocessing
     from qcompile.tools.inspect import inspect
     from qcompile.tools.quantize import quantize
+    from qcompile.tools.race.racing import race
     from qcompile.tools.run import run
     from qcompile.tools.targets import list_targets
     from qcompile.tools.verify import verify

@@ -7,6 +7,8 @@ from benchmarks.arm.estimates import CallEstimate, floor_of
 from benchmarks.tables import print_row, print_titles
 from qcompile.layers import Layer
 
+_LEAST_SHARE = 0.0005  # of a row that is shown
+
 
 def print_layers(estimate: CallEstimate, core: EstimatedCore, most: int) -> None:
     """The layers of each op and method together, and then the costliest single ones."""
@@ -33,8 +35,9 @@ def print_layers(estimate: CallEstimate, core: EstimatedCore, most: int) -> None
     ):
         print(f"\n{estimate.title}:\n")
         print_titles("Thousand cycles", "Share", "Of peak", "Op", "Method", *titles, "Instructions")
-        for _, cells in sorted(rows, reverse=True):
-            print_row(*cells)
+        for cycles, cells in sorted(rows, reverse=True):
+            if cycles >= _LEAST_SHARE * total:
+                print_row(*cells)
     inside = sum(costs.total(blocks) for _, blocks in estimate.layers)
     print(f"\nOutside the layers: {max(total - inside, 0) / 1e3:,.1f} thousand cycles.")
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qcompile.cli import bench, compile, inspect, quantize, run, targets, tune, verify
+from qcompile.cli import bench, compile, inspect, quantize, race, run, targets, tune, verify
 from qcompile.errors import CompileError, DeviceError, InputError, VerifyError, one_line
 from qcompile.runtime import LoadError
 
@@ -21,6 +21,7 @@ COMMANDS = {
     "run": run,
     "verify": verify,
     "bench": bench,
+    "race": race,
     "tune": tune,
     "targets": targets,
 }

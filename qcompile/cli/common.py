@@ -40,7 +40,7 @@ def add_library(parser: argparse.ArgumentParser) -> None:
 
 
 def add_threads(parser: argparse.ArgumentParser, meaning: str) -> None:
-    parser.add_argument("--threads", type=_thread_count, metavar="N", help=meaning)
+    parser.add_argument("--threads", type=thread_count, metavar="N", help=meaning)
 
 
 def add_cut(parser: argparse._ActionsContainer) -> None:
@@ -193,7 +193,7 @@ def preprocessing_of(options: argparse.Namespace) -> Preprocessing:
     return Preprocessing(**{f.name: getattr(options, f.name) for f in fields(Preprocessing)})
 
 
-def _thread_count(text: str) -> int:
+def thread_count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= MOST_THREADS:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to {MOST_THREADS}")
     return int(text)

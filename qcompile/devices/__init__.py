@@ -18,6 +18,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "LoadedModel",
+    "Local",
     "Peak",
     "open_device",
     "random_inputs",

@@ -9,6 +9,8 @@ from typing import Protocol
 
 import numpy as np
 
+from qcompile.devices.shell import DeviceShell
+from qcompile.errors import DeviceError
 from qcompile.runtime import Port
 
 
@@ -51,6 +53,10 @@ class Device(AbstractContextManager["Device"]):
     @abstractmethod
     def load(self, library: str | os.PathLike[str], threads: int | None = None) -> LoadedModel:
         """Replaces the library that was loaded before, whose model may no longer be used."""
+
+    def shell(self) -> DeviceShell:
+        """Starts a shell there, which the caller closes."""
+        raise DeviceError(f"{self.name} has no shell to run programs in; use local or ssh://")
 
     def close(self) -> None:
         """Ends whatever the device has started."""

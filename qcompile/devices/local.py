@@ -8,7 +8,9 @@ from time import perf_counter
 import numpy as np
 
 from qcompile import runtime
+from qcompile.devices.channel import Pipes
 from qcompile.devices.device import Device, LoadedModel, Peak
+from qcompile.devices.shell import DeviceShell
 
 
 class Local(Device):
@@ -16,6 +18,9 @@ class Local(Device):
 
     def load(self, library: str | os.PathLike[str], threads: int | None = None) -> LoadedModel:
         return LocalModel(library, threads)
+
+    def shell(self) -> DeviceShell:
+        return DeviceShell(self.name, Pipes(["sh"], None))
 
 
 class LocalModel(runtime.Model):

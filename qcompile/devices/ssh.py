@@ -1,11 +1,13 @@
 """A board that the user's own OpenSSH client reaches. It needs only a minimal BusyBox."""
 
+import math
 import re
 import shlex
 import shutil
 
 from qcompile.devices.channel import Channel, EndedError, Pipes
-from qcompile.devices.runner import RunnerDevice, runner_program
+from qcompile.devices.runner import SILENCE_SECONDS, RunnerDevice, runner_program
+from qcompile.devices.shell import DeviceShell
 from qcompile.errors import DeviceError
 from qcompile.targets.platforms import platform_of
 
@@ -48,15 +50,21 @@ class Ssh(RunnerDevice):
         ]
 
     def start(self, triple: str) -> Channel:
+        return self._connected(["sh", "-c", _SCRIPT % len(runner_program(triple))])
+
+    def shell(self) -> DeviceShell:
+        # A shell sends no heartbeats, so ssh has to notice a lost board. It asks three times.
+        alive = f"ServerAliveInterval={math.ceil(SILENCE_SECONDS / 3)}"
+        return DeviceShell(self.name, self._connected(["sh"], "-o", alive))
+
+    def _connected(self, command: list[str], *options: str) -> Channel:
         if not shutil.which("ssh"):
             raise DeviceError(
                 f"{self.name} needs ssh; on Debian and Ubuntu: apt install openssh-client"
             )
-        script = _SCRIPT % len(runner_program(triple))
         # A configured terminal would corrupt the stream, and a configured command displace ours.
-        plain = ["-T", "-o", "RemoteCommand=none"]
-        command = shlex.join(["sh", "-c", script])
-        return Pipes(["ssh", *plain, *self._destination, command], self.timeout)
+        ssh = ["ssh", "-T", "-o", "RemoteCommand=none", *options]
+        return Pipes([*ssh, *self._destination, shlex.join(command)], self.timeout)
 
     def deliver(self, channel: Channel, triple: str) -> None:
         channel.send(runner_program(triple))

@@ -12,6 +12,12 @@ from qcompile.devices.samples import random_inputs
 from qcompile.support.input_sizes import InputSizes, Sizes, sizes_text
 
 
+def inputs_at(variant: InputSizes, sizes: Sizes) -> dict[str, np.ndarray]:
+    """Random inputs, with the flags that choose this variant."""
+    inputs = random_inputs(variant.ports_at(sizes))
+    return inputs | {x: np.full_like(inputs[x], flag) for x, flag in variant.flags.items()}
+
+
 class CallStream:
     """Calls of one variant at `sizes`, which may include the extents that its states start at.
 
@@ -23,12 +29,12 @@ class CallStream:
         self._model, self._variant, self._sizes = model, variant, sizes
         self._grows = any(each.changes for each in variant.carried)
         self._growing = self._growing_calls()
-        self._inputs = self._inputs_at(sizes)
+        self._inputs = inputs_at(self._variant, sizes)
         self.calls = [sizes]
 
     def run(self) -> dict[str, np.ndarray]:
         return self._model.run(
-            self._inputs_at(next(self._growing)) if self._grows else self._fixed()
+            inputs_at(self._variant, next(self._growing)) if self._grows else self._fixed()
         )
 
     def time(self, seconds: float, fewest: int) -> np.ndarray:
@@ -47,7 +53,7 @@ class CallStream:
         while len(times) < fewest or seconds > 0:
             self.calls.append(next(self._growing))
             start = perf_counter()
-            times.append(timer(self._inputs_at(self.calls[-1]), 0, 1)[0])
+            times.append(timer(inputs_at(self._variant, self.calls[-1]), 0, 1)[0])
             seconds -= perf_counter() - start
             if self._variant.state_after(self.calls[-1]) is None and self._needs_filling:
                 seconds = 0  # filling it again may take much longer than these calls
@@ -61,12 +67,6 @@ class CallStream:
         if self._variant.carried:  # another variant may have left the states with other extents
             self._model.reset()
         return self._inputs
-
-    def _inputs_at(self, sizes: Sizes) -> dict[str, np.ndarray]:
-        inputs = random_inputs(self._variant.ports_at(sizes))
-        return inputs | {
-            x: np.full_like(inputs[x], flag) for x, flag in self._variant.flags.items()
-        }
 
     def _growing_calls(self) -> Iterator[Sizes]:
         variant, sizes = self._variant, self._sizes
@@ -91,7 +91,7 @@ class CallStream:
             call = variant.nearest(wanted, state)
             after = variant.state_after(call)
             if after and after != state and all(after[name] <= goal[name] for name in goal):
-                self._model.run(self._inputs_at(call))
+                self._model.run(inputs_at(self._variant, call))
                 state = after
             elif any(wanted.values()):
                 wanted = {name: size // 2 for name, size in wanted.items()}

@@ -27,4 +27,4 @@ def take_turns(calls: Iterable[Callable[[], object]], rounds: int, **options: fl
     """For each call, the median over rounds of its turn's time."""
     calls = list(calls)
     turns = [[turn(call, **options) for call in calls] for _ in range(rounds)]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
+    return [statistics.median(times) for times in zip(*turns)]
