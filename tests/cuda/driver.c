@@ -217,6 +217,10 @@ int cuMemcpyDtoDAsync_v2(char *to, char *from, size_t bytes, list *stream) {
   return copy(to, true, from, true, bytes, stream);
 }
 
+int cuMemsetD8Async(char *to, unsigned char value, size_t bytes, list *stream) {
+  return copy(to, true, memset(malloc(bytes), value, bytes), false, bytes, stream);
+}
+
 int cuLaunchKernel(const ptx_kernel *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    list *stream, void **arguments, void **extra) {

@@ -14,6 +14,8 @@ from tests.cuda.conftest import TARGET
 from tests.frontends import test_open_indexed_ops as indexed
 from tests.frontends.checks import imported
 from tests.frontends.open_sizes import feeds_at
+from tests.frontends.test_blockwise import MATMUL as N_BITS
+from tests.frontends.test_blockwise import n_bits
 from tests.library import test_caches as caches
 from tests.reference import evaluate
 from tests.schedules.harness import side_by_side
@@ -66,17 +68,23 @@ def test_branches_and_loops(chosen, gpu, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_cache_grows_in_place_and_a_call_that_fails_loses_nothing(gpu, tmp_path):
+def test_a_language_model_over_several_calls(gpu, tmp_path):
+    """Its cache grows in place and past a page, and a call that fails loses nothing."""
+
     def feed(start, end, ids=caches.IDS):
         return {"ids": ids[:, start:end], "mask": np.ones((len(ids), end), np.int64)}
 
+    def head(b, y):
+        operands, attributes = n_bits(50, 64, accuracy_level=4)
+        return b.node(N_BITS, y, *operands, outputs="logits", **attributes)
+
     failing = feed(66, 70, caches.IDS + 50), feed(60, 70), feed(66, 67, caches.IDS[:1])
     calls = [feed(0, 3), feed(3, 62), feed(62, 66), *failing, feed(66, 67), feed(67, 82)]
-    calls += [feed(82, 83), RESET, feed(0, 4, caches.IDS[:1])]
+    calls += [feed(82, 83), *[RESET, feed(0, 4, caches.IDS[:1])] * 4]  # the last two are replayed
     ranges = {"batch": "1..2", "new": "1..70", "cached": f"0..{caches.MOST}", "total": "1..90"}
-    outcomes, report = compare(
-        gpu, caches.language_model(), calls, tmp_path, states=caches.STATES, dims=ranges
-    )
+    model = caches.language_model(head)
+    outcomes, report = compare(gpu, model, calls, tmp_path, states=caches.STATES, dims=ranges)
     assert len(refusals(outcomes)) == 4
     ((layers,),) = read_layers(report.library).values()
     assert [layer.method for layer in layers if layer.op == "append"] == ["append"] * 2
+    assert {"attention", "block_matmul"} <= {layer.op for layer in layers}

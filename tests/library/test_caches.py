@@ -15,7 +15,7 @@ OWN, CROSS = ["past.k", "past.v"], ["past.cross_k", "past.cross_v"]
 STATES = {"present.*": "past.*"}
 
 
-def language_model(**attributes):
+def language_model(head=lambda _, y: y, **attributes):
     """An embedding and grouped attention, with its mask read as ONNX Runtime's builder does."""
     b = ModelBuilder()
     x = b.node("Gather", TABLE, b.input("ids", ["batch", "new"], "int64"))
@@ -33,7 +33,7 @@ def language_model(**attributes):
         do_rotary=1,
         **attributes,
     )
-    return b.model(*outputs)
+    return b.model(head(b, outputs[0]), *outputs[1:])
 
 
 def compiled(model, folder, states=STATES, **options):

@@ -84,6 +84,11 @@ static int prepare(qc_context *context, bool first) {
     if (qc_port_offset(i, qc_port_count()) > most) most = qc_port_offset(i, qc_port_count());
   QC_TRY(allocate(cuda, &context->arena, qc_model.levels->run_memory.shared));
   QC_TRY(allocate(cuda, &context->ports, most));
+  /* Kernels load whole vectors of a cache, and ignore what lies behind its end. It starts as zeros,
+   * as on a CPU, so that tools which look for reads of unwritten memory find only faults. */
+  size_t states = qc_model.levels->state_offset, bytes = qc_model.levels->run_memory.shared - states;
+  if (bytes) QC_TRY(cuda->cuMemsetD8Async(context->arena + states, 0, bytes, context->stream));
+  QC_TRY(cuda->cuEventRecord(context->done, context->stream));
   return queue_reset(context);
 }
 

@@ -46,6 +46,7 @@ enum {
   F(cuMemcpyHtoDAsync, _v2, char *, const void *, size_t, qc_handle)                               \
   F(cuMemcpyDtoHAsync, _v2, void *, const char *, size_t, qc_handle)                               \
   F(cuMemcpyDtoDAsync, _v2, char *, const char *, size_t, qc_handle)                               \
+  F(cuMemsetD8Async, , char *, unsigned char, size_t, qc_handle)                                   \
   F(cuEventCreate, , qc_handle *, unsigned)                                                        \
   F(cuEventDestroy, _v2, qc_handle)                                                                \
   F(cuEventRecord, , qc_handle, qc_handle)                                                         \
