@@ -3,8 +3,11 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import qcompile
+from benchmarks.pool_simulation import built
 from qcompile.codegen.link import toolchain
 from qcompile.codegen.link.sources import C_FOLDER
 from qcompile.lowering.pipeline import lower
@@ -14,8 +17,8 @@ from qcompile.targets import find_target
 from tests.control.onnx_cases import choose, loop
 from tests.frontends.checks import imported
 from tests.library.conftest import wide_library
-from tests.library.lowered import affine, write_for_many_cores
-from tests.library.programs import python, run
+from tests.library.lowered import affine, ramp, write_for_many_cores
+from tests.library.programs import ROOT, python, run
 from tests.library.sized import sized_model
 from tests.onnx_models import ModelBuilder
 
@@ -50,12 +53,15 @@ MODELS = {
 def test_the_sanitizers_find_nothing(tmp_path, monkeypatch, model, sanitizers):
     """The runtime and the model's tables are instrumented. The kernels are not C, and are not."""
     program, variants = MODELS[model]
+    for core in range(64):  # two kinds of cores, so that the pool's speeds keep changing
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{core}").mkdir(parents=True)
+        (folder / "cpu_capacity").write_text("1024" if core < 2 else "300")
 
     def link_program(triple, files, exports, folder, soname):
         sources = [folder / name for name in files if name != "runtime.o"]
         sources += [C_FOLDER / name for name in toolchain.cpu_runtime(triple)]
         options = f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-g", "-D_GNU_SOURCE"
-        includes = f"-I{C_FOLDER}", f"-I{folder}", f"-Wa,-I{folder}"
+        includes = f"-I{C_FOLDER}", f"-I{folder}", f"-Wa,-I{folder}", f'-DQC_ROOT="{tmp_path}"'
         main = Path(__file__).with_name(program)
         run("gcc", *options, *includes, main, *sources, "-lm", "-o", tmp_path / "stress")
         return b""
@@ -112,3 +118,14 @@ def test_many_loads_and_calls_leak_nothing(wide_library):
         assert (files, threads, mappings) == (0, 0, 0)
         # The least that each of 250 rounds could leak is a page or an object.
         assert pages < 125 and objects < 125, line
+
+
+def test_real_threads_that_keep_changing_speeds_give_the_same_bits(tmp_path):
+    write_for_many_cores(tmp_path / "model.so", affine_by_a_loop(2048))
+    model, x = qcompile.load(tmp_path / "model.so", 3), ramp(2048, 16)
+    shim = built(ROOT / "benchmarks" / "slow_thread.c", tmp_path)
+    assert shim.wrap_stages(model._library.interface.description) == 0
+    for caller, workers in [(20, 1), (1, 20), (1, 1)] * 3:
+        shim.set_slowness(caller, workers)
+        for _ in range(40):
+            np.testing.assert_array_equal(model(x), 2 * x + 1)
