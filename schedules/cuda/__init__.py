@@ -1,6 +1,9 @@
 """The rules for NVIDIA GPUs."""
 
+import math
+
 from qcompile import ops
+from qcompile.graph import dims, shape_of
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.cuda import (
     append,
@@ -35,9 +38,18 @@ TEMPLATES = {
     "append": append.lower,
 }
 
+_REDUCTIONS = tuple(f"relax.{name}" for name in ("sum", "prod", "max", "min", "argmax", "argmin"))
+_LONG_REDUCTION = 2**15
+
 
 def slow_reason(group: Group, _: Target) -> str:
     """Why the group is slow, for the compile report; empty if it has a fast kernel."""
     if group.op in (ops.SCATTER, ops.CUMULATE, ops.ALIGN_REGIONS):
         return "it has loops of its own, which few threads share"
+    if group.op in _REDUCTIONS and min_max.reducer_of(group) is None:
+        given, kept = (
+            dims.typical(math.prod(shape_of(x))) for x in (group.operands[0], group.anchor)
+        )
+        if given >= _LONG_REDUCTION * kept:
+            return "it reduces many elements in a fixed order, which few threads share"
     return ""

@@ -21,6 +21,7 @@ from qcompile.ops.rounding import product
 from qcompile.ops.serial import held, store, when
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Lowered, Program
+from qcompile.schedules.cuda.epilogue import Epilogue
 from qcompile.schedules.cuda.gemm_knobs import GemmKnobs, gemm_space, is_tiled
 from qcompile.schedules.cuda.intrinsics import DP4A, TOP_BITS, WORDS
 from qcompile.schedules.cuda.matrices import GemmSizes
@@ -28,7 +29,6 @@ from qcompile.schedules.cuda.ordered_sums import OrderedSums, threads_for
 from qcompile.schedules.cuda.register_tiles import StagedTile, ThreadTile, k_blocks
 from qcompile.schedules.cuda.statements import (
     Buffers,
-    Epilogue,
     Guarded,
     Words,
     call_written,

@@ -16,8 +16,8 @@ from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
 from qcompile.schedules.core.knobs import BOTH, Space
 from qcompile.schedules.core.operands import Operands
 from qcompile.schedules.core.problem import Geometry, Problem, problem_of
-from qcompile.schedules.cpu.epilogue import index_of
 from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.epilogue import by_pixel, pixel_index
 from qcompile.schedules.cuda.float_weights import FloatLayer, float_layer_of
 from qcompile.schedules.cuda.intrinsics import DP4A, WORDS, word_at
 from qcompile.schedules.cuda.threads import attach_results, own_loops, place, unroll
@@ -101,7 +101,7 @@ def _declare(
     def locate(*index: ir.Expr) -> list[ir.Expr]:
         image, row, column, word, lane = index
         pixel = (image * geometry.rows + row) * geometry.columns + column
-        return index_of(group, pixel, word * lanes + lane)
+        return pixel_index(group, pixel, word * lanes + lane)
 
     inputs = compute((*shape, *taps), seen, "inputs")
     weights = compute(
@@ -111,7 +111,7 @@ def _declare(
     )
     acc = compute((*shape, lanes), accumulate, "accumulators")
     view = geometry.images, geometry.rows, geometry.columns, words, lanes
-    return group.finish(kernel, view, acc, locate)
+    return group.finish(kernel, view, acc, locate, by_pixel(group))
 
 
 def _schedule(knobs: CudaDepthwiseKnobs, lanes: int, results: int, sch: s_tir.Schedule) -> None:
@@ -159,8 +159,9 @@ def _input_word(
         for a in (0, 1)
     )
     inside = tirx.all(row >= 0, row < geometry.height, column >= 0, column < geometry.width)
-    xq = problem.x(kernel, image, row, column * geometry.inputs + channel)
+    x = problem.x(kernel, image, row, column * geometry.inputs + channel)
+    zero = problem.x_zero(kernel, 0)
     if problem.is_float:
-        return te.if_then_else(inside, xq, problem.x_zero(kernel, 0))
-    word = word_at(xq) if lanes > 1 else xq.astype("int32")
-    return te.if_then_else(inside, word, DP4A.word([problem.x_zero(kernel, 0)] * lanes))
+        return te.if_then_else(inside, x, zero)
+    word = word_at(x) if lanes > 1 else x.astype("int32")
+    return te.if_then_else(inside, word, DP4A.word([zero] * lanes))

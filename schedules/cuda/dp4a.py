@@ -18,6 +18,7 @@ from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Lowered, Program
 from qcompile.schedules.core.knobs import Space
 from qcompile.schedules.cuda import intrinsics
+from qcompile.schedules.cuda.epilogue import by_pixel
 from qcompile.schedules.cuda.intrinsics import PIECE, WORDS
 from qcompile.schedules.cuda.matrices import ONES, Matrices, matrices_of
 from qcompile.schedules.cuda.threads import BLOCK_THREADS, WARP, attach_results, place, unroll
@@ -90,6 +91,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         (split.results,),
         totals,
         lambda result: matrices.locate(group, *unravel(result, matrices.view)),
+        by_pixel(group),
     )
     schedule = partial(_schedule, matrices, split, len(outputs))
     return Lowered(kernel.call(outputs, schedule, split), "dp4a")

@@ -19,6 +19,7 @@ from qcompile.ops.serial import held, when
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
 from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.epilogue import Epilogue
 from qcompile.schedules.cuda.float_weights import FloatLayer, float_layer_of
 from qcompile.schedules.cuda.gemm_knobs import GemmKnobs, gemm_space, is_tiled
 from qcompile.schedules.cuda.intrinsics import WORDS
@@ -27,7 +28,6 @@ from qcompile.schedules.cuda.ordered_sums import SUMS, OrderedSums, threads_for
 from qcompile.schedules.cuda.register_tiles import StagedTile, ThreadTile, k_blocks
 from qcompile.schedules.cuda.statements import (
     Buffers,
-    Epilogue,
     Guarded,
     Words,
     call_written,

@@ -20,9 +20,9 @@ from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Program
 from qcompile.schedules.core.operands import Operands
 from qcompile.schedules.core.problem import Geometry, Problem, problem_of
-from qcompile.schedules.cpu.epilogue import index_of
 from qcompile.schedules.cpu.packing import zero_beyond
 from qcompile.schedules.cuda import generic
+from qcompile.schedules.cuda.epilogue import pixel_index
 from qcompile.schedules.cuda.intrinsics import DP4A, PIECE, TOP_BITS, word_at
 from qcompile.schedules.tir.loops import unravel
 
@@ -83,9 +83,9 @@ class ImplicitGemm:
         return batch * self.geometry.groups + group
 
     def locate(self, group: Group, *index: ir.Expr) -> list[ir.Expr]:
-        """From an index of `view` to one of the group's shape."""
+        """From an index of `view` to one of the group's shape, after its flat pixel."""
         batch, row, own, column = index
-        return index_of(group, batch * self.sizes.rows + row, own * self.sizes.columns + column)
+        return pixel_index(group, batch * self.sizes.rows + row, own * self.sizes.columns + column)
 
     def pixel(self, gemm: ir.Expr, row: ir.Expr) -> ir.Expr:
         return gemm * self.sizes.rows + row if self.geometry.weight_sets != 1 else row

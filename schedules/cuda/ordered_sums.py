@@ -31,7 +31,8 @@ _PIECES = SUMS // WORDS
 _TERMS_PER_WARP = WARP // _PIECES
 LOADERS, TURNS = (1, 2, 4, 8), (1, 2, 4)  # the values of these knobs
 
-# Takes a term's number and the first of four adjacent sums, and gives that term of each.
+# Takes a term's number and the first of four adjacent sums, and gives that term of each. Its
+# statements make the loads, and should leave to the expressions whatever waits for those.
 Terms = Callable[[ir.Expr, ir.Expr], Sequence[ir.Expr]]
 
 
@@ -79,7 +80,7 @@ class OrderedSums:
         """
         own, first = tirx.max(self._thread - WARP, 0) // _PIECES, self._thread % _PIECES * WORDS
         places, start = [n * self._per_turn + own for n in range(self._turns)], number * self._round
-        found = [[*map(held, terms(tirx.min(start + at, end - 1), first))] for at in places]
+        found = [terms(tirx.min(start + at, end - 1), first) for at in places]
         for at, values in zip(places, found, strict=True):
-            kept = [tirx.Select(start + at < end, value, f32(0)) for value in values]
+            kept = [tirx.Select(start + at < end, held(value), f32(0)) for value in values]
             store_piece(self._terms, number % 2, at, first, values=kept)

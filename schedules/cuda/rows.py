@@ -42,18 +42,20 @@ def _thread_per_row(sch: s_tir.Schedule) -> None:
 
 def _block_per_row(sch: s_tir.Schedule) -> None:
     root = sch.get_sblock("root")
-    *stages, last = sch.get_child_blocks(root)
-    buffers = sch.get(root).alloc_buffers
+    passed_on = [stage for stage in sch.get_child_blocks(root) if sch.get_consumers(stage)]
+    buffers = [sch.get(stage).writes[0].source for stage in passed_on]
     row_bytes = sum(
         32 + dims.greatest(math.prod(extents(b)[1:])) * np.dtype(str(b.dtype)).itemsize
         for b in buffers
     )
-    # Otherwise the row is too long, or there are several results, and each stage is a launch.
-    if row_bytes <= SHARED_BYTES and len(buffers) == len(stages):
-        row = sch.get_loops(last)[0]
-        for stage in reversed(stages):
-            sch.set_scope(stage, 0, "shared")
-            sch.compute_at(stage, row, preserve_unit_loops=True)
-        sch.bind(row, "blockIdx.x")
-    for stage in *stages, last:
+    if row_bytes <= SHARED_BYTES:  # otherwise each stage is a launch
+        results = set(sch.mod["main"].params)
+        for stage, buffer in zip(passed_on, buffers, strict=True):
+            if buffer in results:
+                sch.cache_write(stage, 0, "shared", sch.get_consumers(stage))
+            else:
+                sch.set_scope(stage, 0, "shared")
+        loops = [sch.get_loops(stage)[0] for stage in sch.get_child_blocks(root)]
+        sch.bind(sch.merge(*loops) if loops[1:] else loops[0], "blockIdx.x")
+    for stage in sch.get_child_blocks(root):
         generic.thread_per_element(sch, stage)

@@ -14,13 +14,10 @@ from tvm import ir, relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from qcompile.graph import Extent, Shape, dtype_of, shape_of
+from qcompile.graph import Extent, Shape
 from qcompile.graph.dim_expressions import kernel_expression
-from qcompile.ops.registry import read_broadcast
 from qcompile.ops.serial import Position, store, when
-from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Kernel
-from qcompile.schedules.cpu.epilogue import by_flat_pixel, index_of
 from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.threads import WARP
 from qcompile.schedules.tir.loops import unravel
@@ -55,39 +52,6 @@ def call_written(
         out_buffers=outputs,
     )
     return kernel.call(list(tensors) if results[1:] else [tensors], lambda _: None)
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """A group's results as matrices, with a row for each pixel."""
-
-    group: Group
-    kernel: Kernel
-    results: Buffers
-
-    @staticmethod
-    def types(group: Group) -> list[tuple[Shape, str]]:
-        shape = math.prod(group.shape[:-1]), group.shape[-1]
-        return [(shape, dtype_of(result)) for result in group.results]
-
-    def operand(self, number: int, *index: Position) -> ir.Expr:
-        """An element of one of the anchor's operands, which the group may compute as it goes."""
-        group, kernel = self.group, self.kernel
-        return group.evaluate(
-            kernel, group.operands[number], {}, lambda x: read_broadcast(kernel.read(x), index)
-        )
-
-    def store(self, pixel: ir.Expr, channel: ir.Expr, value: ir.Expr) -> None:
-        """Stores an element of each result, given the anchor's."""
-        group, index = self.group, [pixel, *index_of(self.group, pixel, channel)]
-
-        def read(x: relax.Var) -> ir.Expr:
-            shape = by_flat_pixel(shape_of(x), group.shape)
-            return read_broadcast(self.kernel.read(x, shape), index)
-
-        for buffer, result in zip(self.results, group.results, strict=True):
-            element = group.evaluate(self.kernel, result, {group.anchor: value}, read)
-            store(buffer, pixel, channel, element)
 
 
 def expression(value: Any) -> ir.Expr:

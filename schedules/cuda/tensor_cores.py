@@ -19,6 +19,7 @@ from qcompile.ops.registry import compute
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
 from qcompile.schedules.cuda import dp4a, intrinsics, wmma
+from qcompile.schedules.cuda.epilogue import by_pixel
 from qcompile.schedules.cuda.intrinsics import WORDS
 from qcompile.schedules.cuda.matrices import Matrices, Weights, matrices_of
 from qcompile.schedules.cuda.threads import BARRIER, WARP, attach_results, place, unroll
@@ -47,7 +48,9 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     row_sums = dp4a.row_sums(group, program, matrices)
     kernel = group.kernel(program, "tensor_cores")
     totals = _declare(kernel, matrices, tiling, weights, row_sums)
-    outputs = group.finish(kernel, matrices.view, totals, partial(matrices.locate, group))
+    outputs = group.finish(
+        kernel, matrices.view, totals, partial(matrices.locate, group), by_pixel(group)
+    )
     schedule = partial(_schedule, matrices, tiling, len(outputs))
     return Lowered(kernel.call(outputs, schedule, tiling), "wmma")
 

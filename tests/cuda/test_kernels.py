@@ -6,7 +6,9 @@ from tvm.relax import op
 
 from qcompile import ops
 from qcompile.graph import GraphBuilder, constant
+from qcompile.lowering.pipeline import lower
 from qcompile.targets import find_target
+from tests.cuda.conftest import TARGET
 from tests.devices import test_same_bits as edges
 from tests.frontends.test_narrow_types import conversions
 from tests.ops import problems
@@ -111,3 +113,24 @@ def test_16_bit_floats(check):
 @pytest.mark.slow
 def test_indexed_ops(check):
     check(test_indexed.problems())
+
+
+def test_a_norm_and_the_sum_before_it_are_one_launch(check, gpu):
+    graph, arrays = GraphBuilder(), [floats(3, 200), floats(3, 200)]
+    total = graph.emit(op.add(*(graph.input(name, (3, 200), "float32") for name in "xy")))
+    scaled = graph.emit(op.divide(total, op.sum(op.abs(total), -1, True)))
+    assert check([(graph.module({"total": total, "scaled": scaled}), arrays)]) == ["rows"]
+    assert len(gpu.launches) == 1
+
+
+def test_the_report_names_only_what_few_threads_share():
+    cases = [
+        of_arrays(lambda x: op.argmax(x, 1), floats(1, 40_000)),
+        of_arrays(lambda x: ops.cumulate(x, "add"), floats(1, 50, 1)),
+        of_arrays(op.max, floats(1, 40_000)),
+        of_arrays(lambda x: op.sum(x, 1), floats(200, 200)),
+        of_arrays(op.matmul, floats(9, 8), floats(8, 7)),
+    ]
+    layers = []
+    lower(harness.side_by_side(cases)[0], find_target(TARGET), 1, layers)
+    assert [bool(layer.scalar) for layer in layers] == [True, True, False, False, False]

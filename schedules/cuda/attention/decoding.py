@@ -6,7 +6,7 @@ second, a block takes a few channels of one head, whose weighted values are orde
 
 import math
 
-from tvm import ir, te, tirx
+from tvm import ir, tirx
 from tvm.script.ir_builder import tirx as T
 
 from qcompile.graph import Extent
@@ -53,19 +53,22 @@ def write_decoding(operands: AttentionOperands, loaders: int, turns: int, runs: 
         peak = across_block(threads, own_peak.value, tirx.Max)
 
         def weight(key: ir.Expr) -> ir.Expr:
-            return weight_of(scores[batch, head, key], peak)
+            """That of a key that the query sees, and otherwise 0."""
+            seen = held(tirx.max(tirx.min(key, end - 1), first))
+            return tirx.Select(
+                key == seen, weight_of(held(scores[batch, head, seen]), peak), f32(0)
+            )
 
         def weights(n: ir.Expr, part: ir.Expr) -> Words:
-            keys = [held((first // PARTS + n) * PARTS + part + i) for i in range(WORDS)]
-            return [te.if_then_else(tirx.all(j >= first, j < end), weight(j), f32(0)) for j in keys]
+            return [weight((first // PARTS + n) * PARTS + part + i) for i in range(WORDS)]
 
         def weighted_values(n: ir.Expr, channel: ir.Expr) -> Words:
             at = batch, head // problem.group, first + n, panel * SUMS + channel
-            values, factor = operands.value_piece(*at), held(weight(first + n))
-            return [product(factor, value) for value in values]
+            score = held(scores[batch, head, first + n])
+            return [product(weight_of(score, peak), value) for value in operands.value_piece(*at)]
 
         # There are as many sums as the op has parts, so each thread that adds takes one part.
-        part = sums.add(tirx.max((end + PARTS - 1) // PARTS - first // PARTS, 0), weights)
+        part = sums.add(tirx.Select(count > 0, (end - 1) // PARTS - first // PARTS + 1, 0), weights)
         weighted, parts = sums.add(count, weighted_values), shared("float32", PARTS)
         with when(threads.index < PARTS):
             store(parts, threads.index, part)

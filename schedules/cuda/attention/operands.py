@@ -28,7 +28,7 @@ def weight_of(score: ir.Expr, peak: ir.Expr) -> ir.Expr:
 
 @dataclass(frozen=True)
 class AttentionOperands:
-    """Pieces hold zeros past the last channel and the last key, except in a page of keys."""
+    """Pieces hold zeros past the last channel."""
 
     problem: AttentionProblem
     tensors: Sequence[te.Tensor]
@@ -51,26 +51,24 @@ class AttentionOperands:
     def _element(self, operand: int, *index: Position) -> ir.Expr:
         return self.tensors[operand](*index_in(self.problem.layouts[operand], *index))
 
-    def _channels(
-        self, operand: int, line: Sequence[Position], first: ir.Expr, exists: ir.Expr
-    ) -> Words:
+    def _channels(self, operand: int, line: Sequence[Position], first: ir.Expr) -> Words:
         problem = self.problem
         channels = problem.value_channels if operand == _VALUES else problem.key_channels
 
         def element(n: int) -> Guarded:
-            return tirx.all(exists, first + n < channels), self._element(operand, *line, first + n)
+            return first + n < channels, self._element(operand, *line, first + n)
 
         adjacent = problem.layouts[operand] != PAGED
         return load_piece(element, whole=adjacent and channels % WORDS == 0)
 
     def query_piece(self, query: QueryIndex, first: ir.Expr) -> Words:
-        return self._channels(_QUERIES, query, first, tirx.const(True))
+        return self._channels(_QUERIES, query, first)
 
     def key_piece(self, batch: ir.Expr, head: ir.Expr, key: ir.Expr, first: ir.Expr) -> Words:
-        return self._channels(_KEYS, (batch, head, key), first, key < self.problem.keys)
+        return self._channels(_KEYS, (batch, head, key), first)
 
     def value_piece(self, batch: ir.Expr, head: ir.Expr, key: ir.Expr, first: ir.Expr) -> Words:
-        return self._channels(_VALUES, (batch, head, key), first, key < self.problem.keys)
+        return self._channels(_VALUES, (batch, head, key), first)
 
     def page_piece(
         self, batch: ir.Expr, head: ir.Expr, page: ir.Expr, channel: ir.Expr, first: ir.Expr

@@ -10,7 +10,7 @@ A row has `PARTS` threads, so each thread's keys are exactly one part of the sum
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 from tvm import ir, tirx
 from tvm.script.ir_builder import tirx as T
@@ -84,6 +84,10 @@ class _PromptBlock:
             batch, head * group + tirx.truncmod(row, group), tirx.truncdiv(row, group)
         )
 
+    def _key(self, page: ir.Expr, position: ir.Expr) -> ir.Expr:
+        """Keys past the end repeat the last. No row sees them."""
+        return tirx.min(page * PAGE + position, expression(self._problem.keys - 1))
+
     def write(self) -> None:
         firsts, ends = zip(*self._spans, strict=True)
         first = across_block(self._threads, reduce(tirx.Min, firsts), tirx.Min)
@@ -107,7 +111,9 @@ class _PromptBlock:
         def keys(line: ir.Expr, first: ir.Expr) -> Callable[[ir.Expr], Words]:
             if operands.is_paged:
                 return lambda at: operands.page_piece(*kv_head, page, at * _DEPTH + line, first)
-            return lambda at: operands.key_piece(*kv_head, page * PAGE + line, at * _DEPTH + first)
+            return lambda at: operands.key_piece(
+                *kv_head, self._key(page, line), at * _DEPTH + first
+            )
 
         kv_head, shape = self._kv_head, (_DEPTH, PAGE) if operands.is_paged else (PAGE, _DEPTH)
         q = StagedTile(threads, "float32", (self._rows, _DEPTH), queries)
@@ -135,8 +141,8 @@ class _PromptBlock:
         depth = WARP if WARP * self._channels <= _STAGED_VALUES else WARP // 2
 
         def values(line: ir.Expr, first: ir.Expr) -> Callable[[ir.Expr], Words]:
-            key, channel = page * PAGE + line, self._corner[1] + first
-            return lambda at: self._operands.value_piece(*self._kv_head, key + at * depth, channel)
+            piece = partial(self._operands.value_piece, *self._kv_head)
+            return lambda at: piece(self._key(page, at * depth + line), self._corner[1] + first)
 
         v = StagedTile(self._threads, "float32", (depth, self._channels), values)
         with k_blocks(PAGE // depth, v) as at:

@@ -10,8 +10,9 @@ from functools import partial
 from qcompile import ops
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Lowered, Program
+from qcompile.schedules.cuda.epilogue import Epilogue
 from qcompile.schedules.cuda.ranking import compaction, sorting, suppression
-from qcompile.schedules.cuda.statements import Epilogue, call_written
+from qcompile.schedules.cuda.statements import call_written
 
 _WRITERS: dict[str, Callable[[Epilogue], None]] = {
     ops.TOP_POSITIONS: sorting.write_top_positions,

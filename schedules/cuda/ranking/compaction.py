@@ -9,9 +9,9 @@ from tvm import ir, te, tirx
 from qcompile.graph import Extent, dims, shape_of
 from qcompile.ops.serial import Variable, store, when
 from qcompile.schedules.cuda.collectives import across_block, folded, sum_of_earlier
+from qcompile.schedules.cuda.epilogue import Epilogue
 from qcompile.schedules.cuda.statements import (
     BlockThreads,
-    Epilogue,
     expression,
     grid,
     unrolled,

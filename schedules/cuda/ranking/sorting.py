@@ -14,8 +14,8 @@ from tvm.script.ir_builder import tirx as T
 from qcompile.graph import Extent, dims, dtype_of, shape_of
 from qcompile.ops.ranking import merit
 from qcompile.ops.serial import Variable, held, store, when
+from qcompile.schedules.cuda.epilogue import Epilogue
 from qcompile.schedules.cuda.statements import (
-    Epilogue,
     barrier,
     expression,
     filled,

@@ -16,9 +16,10 @@ from qcompile.ops.ranking import merit
 from qcompile.ops.rounding import f32, is_nan
 from qcompile.ops.serial import Variable, held, store, when
 from qcompile.schedules.cuda.collectives import across_block
+from qcompile.schedules.cuda.epilogue import Epilogue
 from qcompile.schedules.cuda.ranking.compaction import joined_parts, put
 from qcompile.schedules.cuda.ranking.sorting import RowSort, write_sort
-from qcompile.schedules.cuda.statements import Epilogue, expression, grid, workspace
+from qcompile.schedules.cuda.statements import expression, grid, workspace
 from qcompile.schedules.cuda.threads import WARP
 from qcompile.schedules.tir.loops import round_up
 
