@@ -3,7 +3,8 @@
     w == widen_half(bits)                  if that type holds every value of w
     take(w, i) == widen_half(take(bits, i))
 
-Weights are widened once, at load. A table is never widened whole. Bit-exact.
+Weights are widened once, at load, unless fusion leaves that to a GPU's kernel. A table is never
+widened whole. Bit-exact.
 """
 
 from functools import cache

@@ -7,6 +7,7 @@ for more. Where the rows are counted at run time, the kernel that does not suit 
 import math
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
+from functools import cache
 from itertools import product
 
 from qcompile.graph import Extent, dims
@@ -55,7 +56,8 @@ def is_tiled(sizes: GemmSizes) -> Extent:
     return dims.at_least(sizes.rows, _FEWEST_TILED_ROWS)
 
 
-def _tilings() -> list[GemmKnobs]:
+@cache
+def all_gemm_tilings() -> list[GemmKnobs]:
     """Those that fit registers, shared memory and the instruction cache."""
     every = (
         GemmKnobs(down * rows, across * columns, rows, columns, depth)
@@ -83,7 +85,7 @@ def gemm_space(
     typical = sizes.typical
     typical = replace(typical, rows=max(typical.rows, _FEWEST_TILED_ROWS))
     ranked = sorted(
-        filter(fits, _tilings()),
+        filter(fits, all_gemm_tilings()),
         key=lambda knobs: (_cycles(knobs, typical, target), astuple(knobs)),
     )
     if is_tiled(sizes) == 1:
