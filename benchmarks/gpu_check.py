@@ -1,128 +1,129 @@
-"""Checks every bit of the GPU library in this folder, and times it beside the best peer here.
+"""Runs the jobs of this folder on a GPU, and writes results.json, results.txt and records.jsonl.
 
-gpu_pack.py copies this script into its folders. It needs only NumPy. All times are from arrays in
-host memory to arrays in host memory.
+gpu_pack.py copies this script into its folder, as check.py. It needs only NumPy. Each job runs in a
+process of its own, the most important first, until the time is up. The files are written anew after
+every job. The exit status is 1 unless every comparison of bits ran and agreed.
 """
 
 import argparse
 import json
-import os
+import subprocess
 import sys
-from functools import partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
+from time import monotonic
 
-import numpy as np
-import runtime
-
-FOLDER = Path(__file__).parent
-ROUNDS = 10
+FOLDER = Path(__file__).resolve().parent
+MOST_SECONDS = 460  # leaves a margin within 8 minutes
+# A job that hangs loses this much. TensorRT needs a while to build its engine.
+JOB_SECONDS, PEER_SECONDS = 40, 100
 
 
-def onnxruntime(provider, feeds):
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime as ort
-
-    if provider not in ort.get_available_providers():
-        raise RuntimeError("it is not installed")
-    options = {"trt_int8_enable": True, "trt_fp16_enable": True} if "Tensorrt" in provider else {}
-    session = ort.InferenceSession(FOLDER / "model.onnx", providers=[(provider, options)])
-    if session.get_providers()[0] != provider:
-        raise RuntimeError("it fell back to the CPU")
-    return partial(session.run, None, feeds)
-
-
-def pytorch(architecture, batch):
-    """The same architecture with random weights, under a CUDA graph."""
-    if not architecture:
-        raise RuntimeError("no --torchvision was given")
-    import torch
-    import torchvision
-
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    network = torchvision.models.get_model(architecture).eval().half().cuda()
-    network = network.to(memory_format=torch.channels_last)
-    images = torch.randn(batch, 3, 224, 224)
-    on_gpu, graph = images.cuda(), torch.cuda.CUDAGraph()
-
-    def forward():
-        return network(on_gpu.to(torch.half, memory_format=torch.channels_last))
-
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            forward()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        output = forward()
-
-    def call():
-        on_gpu.copy_(images)
-        graph.replay()
-        return output.cpu()
-
-    return call
+def run_job(job, seconds, timing):
+    """The job's result. Its status is ok, wrong, absent, failed or out of time."""
+    if seconds <= 0:
+        return {"status": "out of time"}
+    command = [sys.executable, str(FOLDER / "gpu_worker.py"), json.dumps(job), str(timing)]
+    try:
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return {"status": "out of time", "note": f"stopped after {seconds:.0f} s"}
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2]
+        note = f"exit status {done.returncode}: {last}"
+        return {"status": "failed", "note": note, "stderr": done.stderr[-4000:]}
+    return json.loads(done.stdout.splitlines()[-1])
 
 
-def best_peer(feeds, architecture, batch):
-    peers = {
-        "TensorRT": partial(onnxruntime, "TensorrtExecutionProvider", feeds),
-        "ONNX Runtime CUDA": partial(onnxruntime, "CUDAExecutionProvider", feeds),
-        "PyTorch float16": partial(pytorch, architecture, batch),
-    }
-    for name, prepare in peers.items():
-        try:
-            call = prepare()
-            call()
-        except Exception as error:  # each has its own kinds
-            print(f"no {name}: {error}")
-        else:
-            return {name: call}
-    return {}
+def describe_gpu():
+    query = "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"
+    try:
+        done = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return "unknown"
+    return done.stdout.strip()
 
 
-def race(calls, seconds):
-    """Median seconds, from interleaved rounds."""
-    times = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            now = perf_counter()
-            deadline = now + seconds / ROUNDS
-            while now < deadline:
-                call()
-                start, now = now, perf_counter()
-                times[name].append(now - start)
-    return {name: median(own) for name, own in times.items() if own}
+def table(title, heading, rows):
+    rows = [heading, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([title, *lines]) + "\n\n" if rows[1:] else ""
+
+
+def timing_rows(jobs):
+    for own in (job for job in jobs if job["kind"] == "bits" and "seconds" in job):
+        peers = [j for j in jobs if j.get("model") == own["name"] and j["status"] == "ok"]
+        row = [own["name"], f"{1e3 * own['seconds']:.3f}", "", "", ""]
+        if best := min(peers, key=lambda job: job["seconds"], default=None):
+            speedup = best["seconds"] / own["seconds"]
+            row[2:] = best["peer"], f"{1e3 * best['seconds']:.3f}", f"{speedup:.2f}"
+        yield row
+
+
+def candidate_rows(jobs):
+    for job in (job for job in jobs if "records" in job):
+        timed = [record for record in job["records"] if "seconds" in record]
+        if best := min(timed, key=lambda record: record["seconds"], default=None):
+            knobs = " ".join(f"{name}={value}" for name, value in best["knobs"].items())
+            times = (f"{1e6 * best[key]:.1f}" for key in ("default_seconds", "seconds"))
+            yield job["name"], job["count"], *times, f"{best['template']} {knobs}"
+
+
+def write_results(results, folder):
+    jobs = results["jobs"]
+    checks = (
+        (job["name"], job["status"], job.get("note", ""))
+        for job in jobs
+        if job["kind"] in ("bits", "on_device") or job["status"] != "ok"
+    )
+    text = (
+        f"{results['target']} on {results['gpu']}, in {results['seconds']:.0f} s\n\n"
+        + table("Bits, and jobs that did not succeed", ["Job", "Status", ""], checks)
+        + table(
+            "Milliseconds for a call, from host memory to host memory",
+            ["Model", "qcompile", "Fastest peer", "Peer", "Speedup"],
+            timing_rows(jobs),
+        )
+        + table(
+            "Microseconds for a layer, including its launches",
+            ["Layer", "Count", "Default", "Best other", "Its knobs"],
+            candidate_rows(jobs),
+        )
+        + "".join(f"Left out of the folder for its size: {name}\n" for name in results["left_out"])
+    )
+    records = (json.dumps(record) + "\n" for job in jobs for record in job.get("records", ()))
+    (folder / "results.json").write_text(json.dumps(results, indent=1))
+    (folder / "results.txt").write_text(text, encoding="utf-8")
+    (folder / "records.jsonl").write_text("".join(records))
+    return text
 
 
 def main():
+    start = monotonic()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=2, help="of timing, for each runtime")
-    parser.add_argument("--torchvision", help="the architecture for PyTorch, such as resnet50")
-    parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=FOLDER, help="a folder for the results"
+    )
+    parser.add_argument("--seconds", type=float, default=MOST_SECONDS, help="for the whole run")
+    parser.add_argument("--timing", type=float, default=1, help="seconds for timing each model")
+    parser.add_argument("--only", default="", help="the jobs whose names contain this")
     arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
 
-    case, model = json.loads((FOLDER / "case.json").read_text()), runtime.load(FOLDER / "model.so")
-    samples = zip(model.inputs, np.load(FOLDER / "inputs.npz").values())
-    feeds = {port.name: np.resize(sample, port.shape) for port, sample in samples}
-    expected = _bytes_of(np.load(FOLDER / "outputs.npz"))
-    # Only the first call is checked, since a model may have a state.
-    wrong = int(np.sum(_bytes_of(model.run(feeds)) != expected))
-    verdict = f"{wrong} of {expected.size} bytes differ" if wrong else "every bit is right"
-    print(f"{case['model']} at batch {case['batch']}, for {model.level}: {verdict}")
-
-    calls = {"qcompile": partial(model.run, feeds)}
-    if not arguments.no_peer:
-        calls.update(best_peer(feeds, arguments.torchvision, case["batch"]))
-    times = race(calls, arguments.seconds)
-    for name, seconds in times.items():
-        print(f"{name}: {1e3 * seconds:.3f} ms, {seconds / times['qcompile']:.2f} of qcompile's")
-    return int(wrong > 0)
-
-
-def _bytes_of(arrays):
-    return np.frombuffer(b"".join(array.tobytes() for array in arrays.values()), np.uint8)
+    results = json.loads((FOLDER / "jobs.json").read_text()) | {"gpu": describe_gpu()}
+    jobs = [job | {"status": "not run"} for job in results["jobs"] if arguments.only in job["name"]]
+    if not jobs:
+        parser.error(f"no job's name contains {arguments.only!r}")
+    for job in jobs:
+        most = PEER_SECONDS if job["kind"] == "peer" else JOB_SECONDS
+        job |= run_job(job, min(most, start + arguments.seconds - monotonic()), arguments.timing)
+        print(f"{job['name']}: {job['status']}", file=sys.stderr, flush=True)
+        results |= {"jobs": jobs, "seconds": monotonic() - start}
+        text = write_results(results, arguments.output)
+    print(text, end="")
+    unchecked = any(job["kind"] == "bits" and job["status"] != "ok" for job in jobs)
+    broken = any(job["kind"] != "peer" and job["status"] in ("wrong", "failed") for job in jobs)
+    return int(unchecked or broken)
 
 
 if __name__ == "__main__":

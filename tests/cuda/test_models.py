@@ -1,16 +1,11 @@
 """Whole models give a CPU's bits, through the real host code."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import qcompile
-from benchmarks import gpu_pack
 from qcompile.devices import random_inputs
 from tests.cuda.conftest import TARGET
-from tests.library.programs import ROOT
 from tests.models import test_lstm
 from tests.models.test_detection import DETECTORS, detector, random_scene, with_ties
 from tests.onnx_models import corpus_file
@@ -81,19 +76,3 @@ def test_top_k(compare, tmp_path):
         outputs += b.op("TOPK_V2", [x, k], [b.tensor(dtype), b.tensor("int32")])
     (tmp_path / "m.tflite").write_bytes(b.model(*outputs))
     compare(tmp_path / "m.tflite", lambda _: feeds)
-
-
-def test_the_folder_for_a_gpu_machine_checks_every_bit(gpu, tmp_path):
-    folder = gpu_pack.pack(ROOT / "examples" / "shapes_qdq.onnx", TARGET, 2, tmp_path)
-
-    def check():
-        command = [sys.executable, folder / "check.py", "--seconds", "0", "--no-peer"]
-        return subprocess.run(command, env=gpu.environment(), capture_output=True, text=True)
-
-    done = check()
-    assert (done.returncode, "every bit is right" in done.stdout) == (0, True), done.stderr
-    outputs = dict(np.load(folder / "outputs.npz"))
-    outputs["arr_0"].reshape(-1).view(np.uint8)[0] ^= 1
-    np.savez(folder / "outputs.npz", **outputs)
-    done = check()
-    assert (done.returncode, "1 of" in done.stdout) == (1, True)

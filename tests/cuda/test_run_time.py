@@ -67,16 +67,17 @@ def test_branches_and_loops(chosen, gpu, tmp_path):
     assert not refusals(outcomes)
 
 
+def head(b, y):
+    operands, attributes = n_bits(50, 64, accuracy_level=4)
+    return b.node(N_BITS, y, *operands, outputs="logits", **attributes)
+
+
 @pytest.mark.slow
 def test_a_language_model_over_several_calls(gpu, tmp_path):
     """Its cache grows in place and past a page, and a call that fails loses nothing."""
 
     def feed(start, end, ids=caches.IDS):
         return {"ids": ids[:, start:end], "mask": np.ones((len(ids), end), np.int64)}
-
-    def head(b, y):
-        operands, attributes = n_bits(50, 64, accuracy_level=4)
-        return b.node(N_BITS, y, *operands, outputs="logits", **attributes)
 
     failing = feed(66, 70, caches.IDS + 50), feed(60, 70), feed(66, 67, caches.IDS[:1])
     calls = [feed(0, 3), feed(3, 62), feed(62, 66), *failing, feed(66, 67), feed(67, 82)]
