@@ -17,6 +17,7 @@ from qcompile.schedules.core.workload import workload_of
 from qcompile.schedules.cpu import attention, depthwise, generic, winograd
 from qcompile.schedules.cpu.attention import append
 from qcompile.schedules.cpu.blockwise import activations, matmul
+from qcompile.schedules.cpu.depthwise import sliding
 from qcompile.schedules.cpu.gemm import contraction, int16_accumulation
 from qcompile.schedules.cpu.instructions import with_only
 from qcompile.schedules.cpu.reductions import min_max, resized_argmax, rows
@@ -36,6 +37,7 @@ class Rules:
 # Tuning records store these names. "short_sums" is 16-bit accumulation, and "extremes" is the
 # min/max reduction.
 TEMPLATES = {
+    "sliding_depthwise": sliding.lower,
     "depthwise": depthwise.lower,
     "winograd": winograd.lower,
     "short_sums": int16_accumulation.lower,

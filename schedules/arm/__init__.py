@@ -1,7 +1,4 @@
-"""The dot-product instructions of ARM.
-
-NEON's usual shortcut, adding two products of bytes in 16 bits, is absent: -128 by -128 overflows.
-"""
+"""The dot-product instructions of ARM."""
 
 from functools import partial, reduce
 from operator import add

@@ -15,7 +15,7 @@ from tests.schedules.layers import convolution, of_arrays
 
 # The instructions of a convolution of uint8 input, and those of a depthwise layer.
 INSTRUCTIONS = {
-    "armv7": ({"vmlal.s16"}, "vmlal.s16"),
+    "armv7": ({"vmlal.s16"}, "vmlal.s8"),
     "aarch64-neon": ({"smlal"}, "smlal"),
     "raspberry-pi-4": ({"smull", "sadalp"}, "smlal"),
     "raspberry-pi-5": ({"sdot"}, "sdot"),

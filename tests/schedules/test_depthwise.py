@@ -5,6 +5,7 @@ import pytest
 
 from qcompile.codegen.cpu.kernels import write_kernel
 from qcompile.lowering.pipeline import lower
+from qcompile.schedules.cpu.depthwise import sliding
 from qcompile.targets import find_target
 from tests.schedules.assembly import kernel_assembly
 from tests.schedules.harness import check, choose_at_random, runnable
@@ -29,6 +30,7 @@ def kernel_named(prefix, problem, target):
 @pytest.mark.parametrize("seed", ROUNDS)
 @pytest.mark.parametrize("target", tiered(ONE_FOR_EACH_WORD, ["x86-64-avx512vnni"]))
 def test_every_arrangement_of_words(target, seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(sliding, "is_faster", lambda *_: False)
     rng = np.random.default_rng([seed, *target.encode()])
     if seed % 2:
         choose_at_random(rng, monkeypatch)

@@ -27,7 +27,9 @@ def footprints(function: tirx.PrimFunc) -> list[Span] | None:
 
     Returns None unless the kernel is a single parallel loop.
     """
-    loop = function.body.block.body if isinstance(function.body, s_tir.SBlockRealize) else None
+    loop = function.body
+    while isinstance(loop, s_tir.SBlockRealize):  # a kernel written as TIR has a second block
+        loop = loop.block.body
     if not isinstance(loop, tirx.For) or loop.kind != tirx.ForKind.PARALLEL:
         return None
     if loop.annotations:  # a later pass gives it other iterations
