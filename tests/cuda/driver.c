@@ -109,7 +109,8 @@ static struct buffer *buffer_with(const char *data, size_t bytes) {
 
 ptx_allocation ptx_allocation_at(const char *address) {
   const struct buffer *buffer = buffer_with(address, 1);
-  return buffer ? (ptx_allocation){buffer->data, buffer->bytes, buffer->written} : (ptx_allocation){};
+  if (!buffer) return (ptx_allocation){};
+  return (ptx_allocation){buffer->data, buffer->bytes, buffer->written};
 }
 
 /* What was unwritten at the source is unwritten at the destination. */

@@ -245,7 +245,8 @@ ptx_bank_counts ptx_run(const ptx_launch *launch) {
 }
 
 bool ptx_prepare(ptx_launch *launch, void *const *arguments) {
-  static const unsigned largest_grid[] = {INT_MAX, 65535, 65535}, largest_block[] = {1024, 1024, 64};
+  static const unsigned largest_grid[] = {INT_MAX, 65535, 65535};
+  static const unsigned largest_block[] = {1024, 1024, 64};
   for (int axis = 0; axis < 3; axis++) {
     if (!launch->grid[axis] || launch->grid[axis] > largest_grid[axis]) return false;
     if (!launch->block[axis] || launch->block[axis] > largest_block[axis]) return false;

@@ -73,7 +73,8 @@ static void set_floats(Warp *warp, const Instruction *in, Doubles values) {
   static void name(Warp *warp, const Instruction *in) {                                            \
     const Opcode *opcode = in->opcode;                                                             \
     Doubles sources[count], results;                                                               \
-    for (int i = 0; i < count; i++) read_floats(operand(warp, in, 1 + i), opcode->type, sources[i]); \
+    for (int i = 0; i < count; i++)                                                                \
+      read_floats(operand(warp, in, 1 + i), opcode->type, sources[i]);                             \
     FOR_ALL_LANES(lane) {                                                                          \
       double a = sources[0][lane], b = sources[1 % count][lane], c = sources[2 % count][lane];     \
       (void)b, (void)c;                                                                            \
@@ -103,14 +104,13 @@ FLOATWISE(round_to_whole, 1, nearbyint(a))
 
 /* abs, neg and copysign touch only the sign bit. copysign takes it from its first source. */
 static void change_sign(Warp *warp, const Instruction *in) {
-  const u64 sign = 1ull << (in->opcode->type.bits - 1), *a = operand(warp, in, 1);
-  const u64 *b = operand(warp, in, 2);
-  char name = in->opcode->text[0];
+  const u64 sign = 1ull << (in->opcode->type.bits - 1);
+  const u64 *a = operand(warp, in, 1), *b = operand(warp, in, 2);
   Row results;
   FOR_ALL_LANES(lane)
-    results[lane] = name == 'a'   ? a[lane] & ~sign
-                    : name == 'n' ? a[lane] ^ sign
-                                  : (a[lane] & sign) | (b[lane] & ~sign);
+    results[lane] = HAS(in->opcode, abs)   ? a[lane] & ~sign
+                    : HAS(in->opcode, neg) ? a[lane] ^ sign
+                                           : (a[lane] & sign) | (b[lane] & ~sign);
   set_operand(warp, in, 0, results);
 }
 

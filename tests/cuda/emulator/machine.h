@@ -6,7 +6,8 @@
 #define GARBAGE 0xA5A5A5A5A5A5A5A5u
 
 #define FOR_ALL_LANES(lane) for (int lane = 0; lane < LANES; lane++)
-#define FOR_LANES(lane, mask) for (u32 rest_ = (mask), lane; rest_ && (lane = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
+#define FOR_LANES(lane, mask)                                                                      \
+  for (u32 rest_ = (mask), lane; rest_ && (lane = __builtin_ctz(rest_), true); rest_ &= rest_ - 1)
 
 typedef struct SharedHistory SharedHistory;
 

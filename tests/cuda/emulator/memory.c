@@ -125,7 +125,7 @@ u64 combine(const Opcode *opcode, u64 old, u64 value) {
  * take the unlikely one, from last to first. */
 static void atomic(Warp *warp, const Instruction *in) {
   const Opcode *opcode = in->opcode;
-  int returns = opcode->text[0] == 'a';
+  int returns = HAS(opcode, atom);
   char *places[LANES];
   access_elements(warp, in, returns, 1, ATOMIC, places);
   Row old;
@@ -157,13 +157,14 @@ static void nothing(Warp *warp, const Instruction *in) {}
 #define SPACE "?(.global|.shared|.local|.param|.const)"
 #define ORDER "*(.volatile|.relaxed|.acquire|.release|.acq_rel|.cta|.gpu|.sys)"
 #define CACHING "*(.nc|.ca|.cg|.cs|.lu|.cv|.wb|.wt)"
+#define OPERATOR ".@(add|min|max|and|or|xor|inc|dec|exch|cas)"
 #define ELEMENTS "?(.v2|.v4).[subf]@(8|16|32|64)"
 
 /* Atomic sums of floats are left out, because their bits depend on the order of threads. */
 const Operation memory_operations[] = {
     {"ld?(u)" ORDER SPACE CACHING ELEMENTS, load},
     {"st" ORDER SPACE CACHING ELEMENTS, store},
-    {"@(atom|red)" ORDER SPACE ORDER ".@(add|min|max|and|or|xor|inc|dec|exch|cas).[sub]@(16|32|64)", atomic},
+    {"@(atom|red)" ORDER SPACE ORDER OPERATOR ".[sub]@(16|32|64)", atomic},
     {"cvta?(.to)" SPACE ".u64", convert_address},
     {"@(membar.*|fence.*|prefetch*)", nothing},
     {},

@@ -40,7 +40,6 @@ static const Operation *find_operation(const char *text) {
 static void read_modifiers(Opcode *opcode) {
   char words[MOST_NAME], *rest = strcpy(words, opcode->text);
   int types = 0;
-  strsep(&rest, ".");
   for (char *word; (word = strsep(&rest, "."));) {
     if (parse_type(word, &opcode->type)) opcode->types[types++] = opcode->type;
     if (!strcmp(word, "global") || !strcmp(word, "const")) opcode->space = GLOBAL;

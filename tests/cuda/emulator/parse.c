@@ -210,7 +210,7 @@ static int named_operand(Parser *p) {
     case ADDRESS: return constant(p, symbol->value);
     case SHARED_VARIABLE: return constant(p, place_shared(p, symbol));
     case DYNAMIC_SHARED:
-      fill(*APPEND(p->kernel->constants), (u64)symbol);
+      fill(*APPEND(p->kernel->constants), (u64)symbol); /* a value that no literal will share */
       *APPEND(p->dynamic_shared_uses) = p->kernel->constants.count - 1;
       return -p->kernel->constants.count;
     }
@@ -239,8 +239,7 @@ static void parse_operand(Parser *p, Instruction *in) {
   } else {
     in->source_negated |= accept(p, "!");
     add_operand(p, in, scalar_operand(p));
-    bool shuffle = !strncmp(in->opcode->text, "shfl", 4);
-    if (shuffle && accept(p, "|")) add_operand(p, in, scalar_operand(p));
+    if (HAS(in->opcode, shfl) && accept(p, "|")) add_operand(p, in, scalar_operand(p));
   }
 }
 

@@ -14,8 +14,10 @@ typedef u64 Row[LANES];
 
 /* A growing array. */
 #define LIST(type) struct { type *items; int count; }
-#define APPEND(list) ((__typeof__((list).items))append_item(&(list).items, &(list).count, sizeof *(list).items))
-#define FOR_EACH(item, list) for (__auto_type item = (list).items; item < (list).items + (list).count; item++)
+#define APPEND(list)                                                                               \
+  ((__typeof__((list).items))append_item(&(list).items, &(list).count, sizeof *(list).items))
+#define FOR_EACH(item, list)                                                                       \
+  for (__auto_type item = (list).items; item < (list).items + (list).count; item++)
 
 /* Adds an item that is all zeros, and returns it. */
 void *append_item(void *items, int *count, size_t size);
@@ -37,12 +39,12 @@ static inline u64 extend(u64 value, Type type) {
 typedef enum { GLOBAL, SHARED, LOCAL, PARAMETER, GENERIC } Space;
 enum { SPACE_SHIFT = 56 };
 
-/* The modifiers that an operation can ask about. */
+/* The words of an opcode that an operation can ask about. */
 #define MODIFIERS(X)                                                                               \
-  X(add) X(all) X(and) X(any) X(ballot) X(bfly) X(cas) X(col) X(dec) X(down) X(eq) X(equ)     \
-  X(ge) X(geu) X(gt) X(gtu) X(hi) X(inc) X(l) X(le) X(leu) X(lt) X(ltu)  \
-  X(max) X(min) X(nan) X(NaN) X(ne) X(neu) X(num) X(or) X(popc) X(rm) X(rmi) X(rp) X(rpi)   \
-  X(rz) X(rzi) X(sat) X(shiftamt) X(to) X(up) X(wrap) X(xor)
+  X(abs) X(add) X(all) X(and) X(any) X(atom) X(ballot) X(bfly) X(cas) X(col) X(dec) X(down) X(eq)  \
+  X(equ) X(ge) X(geu) X(gt) X(gtu) X(hi) X(inc) X(l) X(le) X(leu) X(lt) X(ltu) X(max) X(min)       \
+  X(nan) X(NaN) X(ne) X(neg) X(neu) X(num) X(or) X(popc) X(rm) X(rmi) X(rp) X(rpi) X(rz) X(rzi)    \
+  X(sat) X(shfl) X(shiftamt) X(to) X(up) X(wmma) X(wrap) X(xor)
 #define ENUMERATOR(word) MODIFIER_##word,
 enum { MODIFIERS(ENUMERATOR) MODIFIER_COUNT };
 #define HAS(opcode, word) ((opcode)->modifiers >> MODIFIER_##word & 1)
@@ -83,7 +85,15 @@ typedef struct {
 const Opcode *find_opcode(const char *text);
 
 /* Every kernel's first registers. SINK takes results that are not wanted. */
-enum { SINK, TID, NTID = TID + 3, CTAID = NTID + 3, NCTAID = CTAID + 3, LANEID = NCTAID + 3, SPECIAL_REGISTERS };
+enum {
+  SINK,
+  TID, /* this and the next three are each x, y and z */
+  NTID = TID + 3,
+  CTAID = NTID + 3,
+  NCTAID = CTAID + 3,
+  LANEID = NCTAID + 3,
+  SPECIAL_REGISTERS
+};
 
 /* An operand is a register's number, or the complement of a constant's. A vector is one operand
  * for each element, an address is two (base and offset), and a label is an instruction's index. */

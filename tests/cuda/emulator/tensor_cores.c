@@ -1,8 +1,8 @@
 /* Matrix instructions on bytes: wmma, mma and ldmatrix.
  *
- * The ISA gives the layout of mma's fragments. Four neighbouring lanes share a row (of B, a column),
- * and each holds four of its bytes in a register, or two of its accumulators in a pair of them.
- * Further registers first go eight rows down, and then along the row.
+ * The ISA gives the layout of mma's fragments. Four neighbouring lanes share a row (of B, a
+ * column), and each holds four of its bytes in a register, or two of its accumulators in a pair of
+ * them. Further registers first go eight rows down, and then along the row.
  *
  * It leaves wmma's layout open. Here that is mma's with the lanes in reverse, which wants the same
  * banks of shared memory in each phase but gives wrong results to code that assumes a layout. */
@@ -29,7 +29,7 @@ static Position accumulator_position(int lane, int index, int rows) {
 }
 
 static int layout_lane(const Instruction *in, int lane) {
-  return in->opcode->text[0] == 'w' ? LANES - 1 - lane : lane;
+  return HAS(in->opcode, wmma) ? LANES - 1 - lane : lane;
 }
 
 /* Reads an operand from its registers, which start at `first`. Returns where they end. */
@@ -40,7 +40,8 @@ static int unpack(const Warp *warp, const Instruction *in, int first, int rows, 
     const u64 *words = operand(warp, in, first + index);
     FOR_ALL_LANES(lane) {
       Position at = operand_position(layout_lane(in, lane), index, rows);
-      for (int i = 0; i < 4; i++) matrix[at.row][at.column + i] = extend(words[lane] >> 8 * i, type);
+      for (int i = 0; i < 4; i++)
+        matrix[at.row][at.column + i] = extend(words[lane] >> 8 * i, type);
     }
   }
   return first + count;
@@ -83,7 +84,8 @@ static void move_tile(Warp *warp, const Instruction *in, int address_position, i
   int together = accumulators && !transposed ? 2 : 1; /* registers that are neighbours in memory */
   for (int index = 0; index < count; index += together) {
     FOR_ALL_LANES(lane) {
-      Position at = (accumulators ? accumulator_position : operand_position)(layout_lane(in, lane), index, 16);
+      Position at = accumulators ? accumulator_position(layout_lane(in, lane), index, 16)
+                                 : operand_position(layout_lane(in, lane), index, 16);
       if (transposed) at = (Position){at.column, at.row};
       addresses[lane] = starts[0] + at.row * stride + at.column * element_bytes;
     }
