@@ -21,6 +21,7 @@ from tvm import ir, tirx
 
 from qcompile.graph import Extent, dims
 from qcompile.graph.dim_expressions import extent_from, indicator_of, is_kernel_size
+from qcompile.schedules.tir.prefetch import hint
 from qcompile.schedules.tir.sizes import buffers_of, size_variables, sizes_of, with_size_parameters
 
 ALIGNMENT = 64
@@ -157,6 +158,8 @@ class _Splitter:
                 for i, var in enumerate(self.sizes)
             ]
         unpack += declared.values()
+        if self.target.attrs["mtriple"].startswith("x86_64"):
+            body = _with_aligned_spills(body)
         # LLVM makes this scope a function of its own, whose pointers are known not to alias.
         scope = tirx.AttrStmt(0, "compute_scope", ir.StringImm(f"{symbol}_body"), body)
         attrs = {"global_symbol": symbol, "target": self.target, "tirx.noalias": True}
@@ -239,6 +242,15 @@ def _aligned_on_stack(buffer: ir.Var, size: int) -> tirx.Stmt:
     lines = tirx.decl_buffer([count], f"int32x{ALIGNMENT // 4}", "lines", layout=None)
     view = tirx.DeclBuffer(buffer, data=_as_data_of(buffer, lines.data))
     return tirx.stmt_seq(tirx.AllocBuffer(lines), view)
+
+
+def _with_aligned_spills(body: tirx.Stmt) -> tirx.Stmt:
+    """LLVM aligns spilled registers only if some variable has made it align the stack anyway.
+
+    Otherwise every load of one may straddle two cache lines. A prefetch keeps this variable alive.
+    """
+    line = tirx.decl_buffer([1], f"int32x{ALIGNMENT // 4}", "line", layout=None)
+    return tirx.stmt_seq(tirx.AllocBuffer(line), hint(line, 0), body)
 
 
 def _as_data_of(buffer: ir.Var, address: ir.Expr) -> ir.Expr:
