@@ -189,7 +189,9 @@ def _rounding_shift(x, count):
     return _int32(_away(x / 2.0 ** (count & 31)))
 
 
-def _requantize(acc, multiplier, zero, magic=False, **_):
+def _requantize(acc, multiplier, zero, magic=False, rectified=False, **_):
+    if rectified:
+        return _to_quantized((acc.view(np.float32) - np.float32(2**23)) * multiplier, zero)
     real = acc.view(np.float32) - np.float32(1.5 * 2**23) if magic else np.float32(acc)
     return _to_quantized(real * multiplier, zero)
 

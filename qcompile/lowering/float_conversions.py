@@ -1,14 +1,19 @@
-"""Spares a layer's requantization its two conversions, which many ARM cores run at a quarter rate.
+"""Spares a layer's requantization its conversions between integers and floats.
 
-    f32(acc) == the float with the bits of 1.5 * 2**23 plus acc, less 1.5 * 2**23
+    f32(acc) == the float with the bits of C plus acc, less C
 
-for accumulators up to 2**22 in size. Those bits join the bias, so one subtraction converts. Larger
-accumulators do no harm where the result has saturated by then.
+where C is 1.5 * 2**23 for accumulators up to 2**22 in size, or 2**23 for those from 0 to 2**23. The
+bits join the bias. Other accumulators do no harm where the result has saturated by then.
+
+Many ARM cores convert at a quarter of the rate at which they add, so they take the first form, and
 
     even(x) == the low 16 bits of x + 1.5 * 2**23
 
-where the weights prove that x fits int16. Bit-exact.
+where the weights prove that x fits int16. On x86 only the second form pays, after which one fused
+multiply-add converts and scales. It suits the layers that end in a ReLU. Bit-exact.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import tvm
@@ -16,24 +21,72 @@ from tvm import relax
 
 from qcompile import ops
 from qcompile.graph import attributes_of, constant, dtype_of, op_name, value_of
-from qcompile.graph.evaluation import evaluate_op
+from qcompile.ops.on_arrays import requantized
 from qcompile.ops.quantization import BYTES
 from qcompile.ops.registry import call_op
-from qcompile.ops.rounding import MAGIC_BITS, MAGIC_RANGE
+from qcompile.ops.rounding import MAGIC_BITS, RECTIFIED_BITS
 from qcompile.passes.analysis.accumulators import channel_bounds, split_bias
 from qcompile.passes.rewrite import Rewriter, rule_pass
+from qcompile.targets import Target
 
-# This limit leaves room in an int16 for the zero point.
-_MAX_SCALED = 2**15 - 2**9
-# Beyond this size, an accumulator plus the magic bits is no longer a finite, positive float.
+# Beyond this size, an accumulator plus either constant's bits is no finite, positive float.
 _MAX_ACCUMULATOR = 2**29
 
 
-def avoid_conversions() -> tvm.transform.Pass:
-    return rule_pass("AvoidConversions", _rule)
+@dataclass(frozen=True)
+class _Requantization:
+    """A requantization of a convolution or matmul whose parameters are all literal."""
+
+    call: relax.Call
+    unbiased: relax.Expr
+    bias: np.ndarray
+    ends: np.ndarray  # each channel's lowest and highest accumulator, with the bias
+    multiplier: np.ndarray
+    zero: np.ndarray
+
+    def can_take(self, bits: int) -> bool:
+        """Whether the results stay the same if the accumulators are converted with those bits.
+
+        Both conversions are monotonic. So beyond the range in which they are equal, it is enough
+        that both give one result at the two ends of the stretch.
+        """
+        # Without a bias the layer would gain an op, and lose its tuning records.
+        if self.call.args[0].same_as(self.unbiased) or np.abs(self.ends).max() > _MAX_ACCUMULATOR:
+            return False
+        lowest = RECTIFIED_BITS - bits
+        starts = np.clip(np.clip(self.ends, lowest, lowest + 2**23), *self.ends)
+        first, *others = (
+            requantized(real.astype(np.float32), self.multiplier, self.zero)
+            for acc in (starts, self.ends)
+            for real in (acc, _converted(acc, bits))
+        )
+        return all(np.array_equal(first, other) for other in others)
+
+    def stays_below(self, limit: int, bits: int | None) -> bool:
+        """Whether every accumulator does, once it is converted and scaled."""
+        reals = self.ends if bits is None else _converted(self.ends, bits)
+        return bool((np.abs(reals * self.multiplier.astype(np.float64)) < limit).all())
+
+    def rewritten(self, bits: int | None, **facts: bool) -> relax.Expr:
+        acc, *parameters = self.call.args
+        if bits is not None:
+            acc = relax.op.add(self.unbiased, constant(self.bias + bits, "int32"))
+        return call_op(ops.REQUANTIZE, acc, *parameters, **attributes_of(self.call) | facts)
 
 
-def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+def avoid_conversions(target: Target) -> tvm.transform.Pass:
+    def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+        if target.architecture != "x86_64":
+            return _by_additions(_requantization(graph, call))
+        is_rectified = op_name(call) == ops.REQUANTIZE and dtype_of(call) == "uint8"
+        if is_rectified and "fma" in target.requires and not np.any(value_of(call.args[2])):
+            return _by_fused_product(_requantization(graph, call))
+        return None
+
+    return rule_pass("AvoidConversions", rule)
+
+
+def _requantization(graph: Rewriter, call: relax.Call) -> _Requantization | None:
     if op_name(call) != ops.REQUANTIZE or dtype_of(call) not in BYTES:
         return None
     acc, *parameters = call.args
@@ -44,39 +97,28 @@ def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     unbiased, bias = parts
     if (bounds := channel_bounds(graph.producer(unbiased))) is None:
         return None
-    ends = [end + bias for end in bounds]
-    facts = attributes_of(call)
-    reals = ends
-    # Without a bias the layer would gain an op, and lose its tuning records.
-    if not acc.same_as(unbiased) and all(_converts(end, *ends, multiplier, zero) for end in ends):
-        acc = relax.op.add(unbiased, constant(bias + MAGIC_BITS, "int32"))
-        reals = [*map(_as_converted, ends)]
-        facts["magic"] = True
-    if all((np.abs(real * multiplier.astype(np.float64)) < _MAX_SCALED).all() for real in reals):
-        facts |= {"fits_int16": True, "even_zero": not (zero % 2).any()}
-    return call_op(ops.REQUANTIZE, acc, *parameters, **facts)
+    *ends, _, _ = np.broadcast_arrays(*(end + bias for end in bounds), multiplier, zero)
+    return _Requantization(call, unbiased, bias, np.stack(ends), multiplier, zero)
 
 
-def _as_converted(acc: np.ndarray) -> np.ndarray:
-    def as_float(bits: np.ndarray | int) -> np.ndarray:
-        return np.asarray(bits, np.int32).view(np.float32).astype(np.float64)
+def _by_additions(found: _Requantization | None) -> relax.Expr | None:
+    if found is None:
+        return None
+    bits = MAGIC_BITS if found.can_take(MAGIC_BITS) else None
+    fits_int16 = found.stays_below(2**15 - 2**9, bits)  # which leaves room for the zero point
+    even_zero = fits_int16 and not (found.zero % 2).any()
+    return found.rewritten(bits, magic=bool(bits), fits_int16=fits_int16, even_zero=even_zero)
 
-    return as_float(acc + MAGIC_BITS) - as_float(MAGIC_BITS)
+
+def _by_fused_product(found: _Requantization | None) -> relax.Expr | None:
+    if found is None or not found.can_take(RECTIFIED_BITS):
+        return None
+    is_finite = (np.abs(found.multiplier) < 2**100).all()  # when it is multiplied by 2**23
+    fits = is_finite and found.stays_below(2**30, RECTIFIED_BITS)
+    return found.rewritten(RECTIFIED_BITS, rectified=True) if fits else None
 
 
-def _converts(
-    end: np.ndarray, low: np.ndarray, high: np.ndarray, multiplier: np.ndarray, zero: np.ndarray
-) -> bool:
-    """Whether the subtraction gives the right results from the exact range out to `end`.
-
-    Both conversions are monotonic, so it is enough that all are equal at that stretch's two ends.
-    """
-    if np.abs(end).max() > _MAX_ACCUMULATOR:
-        return False
-    start = np.clip(np.clip(end, -MAGIC_RANGE, MAGIC_RANGE), low, high)
-    first, *others = (
-        evaluate_op(ops.REQUANTIZE, (acc + offset).astype(np.int32), multiplier, zero, magic=magic)
-        for acc in (start, end)
-        for offset, magic in ((0, False), (MAGIC_BITS, True))
-    )
-    return all(np.array_equal(first, other) for other in others)
+def _converted(acc: np.ndarray, bits: int) -> np.ndarray:
+    """The float with those bits plus `acc`, less the one with those bits."""
+    with_acc, alone = (np.asarray(x, np.int32).view(np.float32) for x in (acc + bits, bits))
+    return with_acc.astype(np.float64) - alone

@@ -70,6 +70,4 @@ def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
     graph = shorten_roundings()(prefer_bytes(best_byte_type(target))(graph))
     if isinstance(target, Gpu):
         return fuse_groups(graph)
-    if target.architecture != "x86_64":
-        graph = avoid_conversions()(graph)
-    return fuse_cpu_groups(graph)
+    return fuse_cpu_groups(avoid_conversions(target)(graph))

@@ -12,7 +12,9 @@ from tvm import ir, tirx
 # Adding this to a float below 2**22 in size leaves the nearest integer, ties to even, in the low
 # bits of the sum. Beyond that size the bits still grow with the value, so they saturate rightly.
 _MAGIC = np.float32(1.5 * 2**23)
-MAGIC_BITS, MAGIC_RANGE = int(_MAGIC.view(np.int32)), 2**22
+MAGIC_BITS = int(_MAGIC.view(np.int32))
+# Adding an integer up to 2**23 to these bits gives the float that is so much above 2**23.
+RECTIFIED_BITS = int(np.float32(2**23).view(np.int32))
 
 
 def f32(value: float) -> ir.Expr:
@@ -183,14 +185,20 @@ def requantize(
     magic: bool = False,
     fits_int16: bool = False,
     even_zero: bool = False,
+    rectified: bool = False,
 ) -> ir.Expr:
     """The `fp32` rounding of ONNX Runtime and XNNPACK: even(f32(acc) * multiplier) + zero.
 
     The flags are facts that allow fewer instructions. If the multiplier `shrinks` an int32, the
     product needs no bounds before it is converted. With `magic`, `acc` holds `MAGIC_BITS` as well.
     A product that `fits_int16` is rounded by an addition, which an `even_zero` can join without
-    moving the ties.
+    moving the ties. If `rectified`, the zero point is 0 in uint8, and `acc` holds `RECTIFIED_BITS`,
+    which a fused multiply-add takes off again with no rounding of its own.
     """
+    if rectified:
+        terms = tirx.reinterpret("float32", acc), multiplier, multiplier * f32(-(2**23))
+        scaled = tirx.call_llvm_pure_intrin("float32", "llvm.fma", *terms)
+        return saturate(tirx.call_llvm_pure_intrin("int32", "llvm.lrint", scaled), "uint8")
     real = tirx.reinterpret("float32", acc) - f32(float(_MAGIC)) if magic else acc.astype("float32")
     scaled = real * multiplier
     if fits_int16:

@@ -20,6 +20,7 @@ from qcompile.schedules.cpu.packing import Channels, Packed
 from qcompile.schedules.tir.edge_blocks import mark_edge_blocks
 from qcompile.schedules.tir.loops import unravel
 from qcompile.schedules.tir.strips import vectorize
+from qcompile.schedules.tir.whole_tiles import mark_whole_tile
 from qcompile.targets import Target
 
 
@@ -144,6 +145,12 @@ def attach_results(
         vectorize(sch, last, lanes)
         for each in outer if unrolled else ():
             sch.unroll(each)
+
+
+def vectorize_tiles(sch: s_tir.Schedule, count: int, last: int = 0) -> None:
+    """Has the attached epilogue take whole tiles. `last` is the pixels of one that is not full."""
+    for n in range(count):
+        mark_whole_tile(sch, sch.get_loops(f"result{n}")[-3], last)
 
 
 def unroll_tile(sch: s_tir.Schedule, loops: Sequence[LoopRV], lanes: int) -> None:

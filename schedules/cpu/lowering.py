@@ -28,6 +28,7 @@ from qcompile.schedules.tir.strips import cut_into_strips
 from qcompile.schedules.tir.tasks import fuse_tasks
 from qcompile.schedules.tir.transposes import transpose_tiles
 from qcompile.schedules.tir.unsigned import wrap_unsigned
+from qcompile.schedules.tir.whole_tiles import vectorize_whole_tiles
 from qcompile.schedules.tir.zeros import fold_reinterpreted_zeros
 from qcompile.schedules.x86.high_products import interleave_high_products
 from qcompile.schedules.x86.narrowing import pack_saturations
@@ -66,6 +67,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             drop_idle_guards,
             version_edge_tiles,
             version_edge_blocks,
+            vectorize_whole_tiles,
             shorten_partial_tiles,
             transpose_tiles,
             split_into_planes,

@@ -197,6 +197,12 @@ def _run_time_strips(
         yield tirx.For(strip, 0, count, own_kind, vector(start + offset, width))
 
 
+def vectors_over(length: int, lanes: int) -> list[tuple[int, int]]:
+    """The starts and lengths of vectors that cover `length` positions, some of them twice."""
+    whole = [(start, lanes) for start in range(0, length - lanes + 1, lanes)]
+    return [*whole, *_tails(0, length, length % lanes, repeatable=True)]
+
+
 def _tails(start: int, end: int, rest: int, repeatable: bool) -> Iterator[tuple[int, int]]:
     """The starts and lengths of vectors over the last `rest` positions.
 
@@ -273,3 +279,8 @@ def substitute(node: Any, var: ir.Var, value: ir.Expr) -> Any:
 def annotations(lanes: int) -> dict[str, object]:
     """What `vectorize` puts on a loop without cuts."""
     return {_LANES: lanes}
+
+
+def lanes_marked(loop: tirx.For) -> int:
+    """The lanes that `vectorize` has asked for; 0 for any other loop."""
+    return int(loop.annotations.get(_LANES, 0))

@@ -7,7 +7,7 @@ from qcompile.graph import attributes_of, constant
 from qcompile.lowering.float_conversions import avoid_conversions
 from qcompile.targets import find_target
 from tests.passes.graphs import Net, calls, checked, f32
-from tests.schedules.harness import check
+from tests.schedules.harness import TARGETS, check, runnable
 from tests.tiers import tiered
 
 
@@ -38,11 +38,34 @@ CASES = {
 @pytest.mark.parametrize(("arguments", "magic", "fits_int16"), CASES.values(), ids=CASES)
 def test_only_provably_needless_conversions_go(arguments, magic, fits_int16):
     module, inputs = layer(*arguments)
-    (call,) = calls(checked(avoid_conversions(), module, *inputs), "requantize")
+    (call,) = calls(
+        checked(avoid_conversions(find_target("aarch64-neon")), module, *inputs), "requantize"
+    )
     facts = attributes_of(call)
     assert (bool(facts.get("magic")), bool(facts.get("fits_int16"))) == (magic, fits_int16)
 
 
-@pytest.mark.parametrize("target", tiered(["armv7", "aarch64-dotprod"], ["aarch64-dotprod"]))
+# Each layer, and whether x86 converts and scales it in one instruction.
+RECTIFIED = {
+    "ties, and negative accumulators": ((1, -128, 0.5, np.uint8(0)), True),
+    "saturated beyond the exact range": ((400, 5, 1e-4, np.uint8(0)), True),
+    "not saturated there": ((400, 5, 2e-5, np.uint8(0)), False),
+    "negative accumulators that count": ((8, 5, -0.01, np.uint8(0)), False),
+    "another zero point": ((8, 5, 0.01, np.uint8(2)), False),
+    "beyond int32 only as such a float": ((2400, 5, 0.5, np.uint8(0)), False),
+}
+
+
+@pytest.mark.parametrize(("arguments", "rectified"), RECTIFIED.values(), ids=RECTIFIED)
+def test_only_a_rectified_layer_takes_the_fused_product(arguments, rectified):
+    module, inputs = layer(*arguments)
+    for target, has_fma in ("x86-64-avx2", True), ("x86-64-sse4", False):
+        result = checked(avoid_conversions(find_target(target)), module, *inputs)
+        (call,) = calls(result, "requantize")
+        assert bool(attributes_of(call).get("rectified")) == (rectified and has_fma)
+
+
+@pytest.mark.parametrize("target", tiered(TARGETS, ["aarch64-dotprod", "x86-64-avx2"]))
 def test_kernels_have_the_bits_of_the_conversions(target, tmp_path):
-    check([layer(*arguments) for arguments, *_ in CASES.values()], find_target(target), tmp_path)
+    cases = *CASES.values(), *RECTIFIED.values()
+    check([layer(*arguments) for arguments, *_ in cases], runnable(target), tmp_path)

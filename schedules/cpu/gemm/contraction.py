@@ -35,7 +35,7 @@ from qcompile.schedules.cpu.gemm import register_tile, staging
 from qcompile.schedules.cpu.gemm.bands import Bands, FixedBands, RunTimeBands
 from qcompile.schedules.cpu.gemm.run_time_tiling import run_time_tilings
 from qcompile.schedules.cpu.gemm.runs import Runs, needs_staging, runs_of
-from qcompile.schedules.cpu.gemm.tiling import Tiling, tilings
+from qcompile.schedules.cpu.gemm.tiling import Tiling, is_small_tile, tilings
 from qcompile.schedules.cpu.gemm.window_sums import window_sums
 from qcompile.schedules.cpu.instructions import dots_for
 from qcompile.schedules.cpu.packing import Channels, Packed, pack, zero_beyond
@@ -244,8 +244,9 @@ class Contraction:
         sch.reorder(*nest.outer, panel, *k_loops, nest.pixel, position, k)
         self.place_activations(sch, panel)
         sch.reverse_compute_at(acc, panel, preserve_unit_loops=True)
-        in_registers = self.channels.panels == 1 and self.geometry.is_static and dot.held_words > 0
-        epilogue.attach_results(sch, result_count, nest.outer[-1], target, unrolled=in_registers)
+        epilogue.attach_results(sch, result_count, nest.outer[-1], target)
+        if self.geometry.is_static and is_small_tile(tiling.pixels, tiling.block, target):
+            epilogue.vectorize_tiles(sch, result_count, bands.view[-1] % tiling.pixels)
         if needs_staging(self.operands):
             staging.schedule(sch, nest.tasks[-1] if tiling.banded else None, target)
         if tiling.threaded and all(extent_of(sch, loop) == 1 for loop in nest.outer):

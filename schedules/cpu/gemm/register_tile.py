@@ -15,6 +15,7 @@ from qcompile.graph.dims import known_divisor
 from qcompile.ops.registry import compute
 from qcompile.schedules.core.dot import Dot, broadcast_intrinsic, matrix_intrinsic
 from qcompile.schedules.tir.loops import decompose, extent_of
+from qcompile.schedules.tir.strips import vectorize
 
 # The independent accumulators that keep two units busy with an instruction of four cycles.
 _BUSY_ACCUMULATORS = 8
@@ -42,12 +43,15 @@ def hold(sch: s_tir.Schedule, dot: Dot) -> None:
     if not dot.held_words:
         return
     k_block, block = sch.get_loops("dots")[-4], sch.get_sblock("held")
-    load, word = sch.split(k_block, [None, _dividing(sch, k_block, dot.held_words)])
+    together, words = _dividing(sch, k_block, dot.held_words), extent_of(sch, k_block)
+    # A short run of odd length, as in a first layer, would take a load for each word.
+    ragged = together == 1 and isinstance(words, int) and words < 2 * dot.held_words
+    load, word = sch.split(k_block, [None, words if ragged else together])
     sch.compute_at(block, load, preserve_unit_loops=True)
     pixel, elements = sch.get_loops(block)[-2:]
     sch.unroll(pixel)
     sch.unroll(word)
-    sch.vectorize(elements)
+    vectorize(sch, elements, dot.held_words * dot.depth)
 
 
 def schedule(sch: s_tir.Schedule, dot: Dot, k_loops: int, unroll: int = 1) -> list[LoopRV]:

@@ -35,6 +35,8 @@ _ALIASING_INPUTS, _CACHE_WAYS = 32, 8
 _WAITING_ACCUMULATORS, _WAITING = 16, 0.3
 # The cost on NEON of storing a register of accumulators, and loading it again for the epilogue.
 _THROUGH_MEMORY = 4
+# The most registers of accumulators whose epilogue is unrolled.
+_UNROLLED_ACCUMULATORS = 36
 # Bytes stored per issued instruction.
 _STORED_BYTES = 32
 # Below this cost, waking a second thread takes more time than it saves.
@@ -64,6 +66,11 @@ def strips(width: int, target: Target) -> int:
     """How many vectors cover `width` bytes in the epilogue: whole ones, then ever shorter tails."""
     whole, rest = divmod(width, target.vector_bytes)
     return whole + rest.bit_count()
+
+
+def is_small_tile(pixels: int, block: int, target: Target) -> bool:
+    """Whether its epilogue is unrolled, and vectorized across its pixels."""
+    return pixels * block <= _UNROLLED_ACCUMULATORS * target.vector_bytes // 4
 
 
 def block_cost(outputs: int, block: int, panel: int, vector_cost: float, target: Target) -> float:
