@@ -93,7 +93,8 @@ def main() -> None:
                 print_estimate(core, task, each)
                 estimates.append(each)
     for core, estimates in results.items():
-        if len(speedups := [each.speedup for each in estimates]) > 1:
+        speedups = [each.speedup for each in estimates]
+        if len(speedups) > 1 and not arguments.language:
             mean, least = statistics.geometric_mean(speedups), min(speedups)
             figures = f"the geometric mean is {mean:.2f} and the least {least:.2f}"
             print(f"\nOn the {core.name}, {figures}.")
