@@ -20,7 +20,7 @@ from qcompile.schedules.cuda import generic
 from qcompile.schedules.cuda.epilogue import by_pixel, pixel_index
 from qcompile.schedules.cuda.float_weights import FloatLayer, float_layer_of
 from qcompile.schedules.cuda.intrinsics import DP4A, WORDS, word_at
-from qcompile.schedules.cuda.threads import attach_results, own_loops, place, unroll
+from qcompile.schedules.cuda.threads import attach_results, own_loops, place, share_out, unroll
 from qcompile.schedules.tir.loops import round_up
 from qcompile.targets import Gpu
 
@@ -119,8 +119,7 @@ def _schedule(knobs: CudaDepthwiseKnobs, lanes: int, results: int, sch: s_tir.Sc
     image, row, column, word, lane, r, s = own_loops(sch, acc)
     part, column = sch.split(column, [None, knobs.run])
     sch.reorder(word, r, s, column, lane)
-    thread = sch.fuse(image, row, part, word)
-    sch.parallel(thread)
+    thread = share_out(sch, image, row, part, word)
     sch.set_scope(acc, 0, "local")
     place(sch, "inputs", column)
     loads = place(sch, "weights", s)

@@ -10,6 +10,7 @@ from qcompile.ops.registry import extents
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Program
 from qcompile.schedules.cpu import generic
+from qcompile.schedules.cuda.threads import share_out
 
 
 def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
@@ -46,14 +47,7 @@ def _is_epilogue_of(sch: s_tir.Schedule, result: SBlockRV, reduction: SBlockRV) 
 
 def _threads(sch: s_tir.Schedule, block: SBlockRV) -> LoopRV:
     loops = [loop for loop in sch.get_loops(block) if sch.get(loop).kind == tirx.ForKind.SERIAL]
-    if not all(isinstance(sch.get(loop).extent, tirx.IntImm) for loop in loops):
-        # TVM fails on the indices of some such fused loops, so the code generator fuses them.
-        for loop in loops:
-            sch.parallel(loop)
-        return loops[-1]
-    loop = sch.fuse(*loops) if loops else sch.add_unit_loop(block)
-    sch.parallel(loop)
-    return loop
+    return share_out(sch, *(loops or [sch.add_unit_loop(block)]))
 
 
 def _accumulate(sch: s_tir.Schedule, block: SBlockRV, thread: LoopRV) -> None:

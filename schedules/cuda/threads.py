@@ -1,6 +1,6 @@
 """Scheduling helpers that the GPU's templates share. codegen/cuda/kernels.py reads their marks."""
 
-from tvm import s_tir
+from tvm import s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 WARP = 32
@@ -17,6 +17,16 @@ def place(sch: s_tir.Schedule, name: str, loop: LoopRV, scope: str = "local") ->
     sch.set_scope(block, 0, scope)
     sch.compute_at(block, loop, preserve_unit_loops=True)
     return own_loops(sch, block)
+
+
+def share_out(sch: s_tir.Schedule, *loops: LoopRV) -> LoopRV:
+    """Gives each iteration of adjacent loops a thread, and returns the loop around its work."""
+    # With run-time extents TVM may fail on a fused loop's indices, so the code generator fuses.
+    if all(isinstance(sch.get(loop).extent, tirx.IntImm) for loop in loops):
+        loops = (sch.fuse(*loops),)
+    for loop in loops:
+        sch.parallel(loop)
+    return loops[-1]
 
 
 def own_loops(sch: s_tir.Schedule, block: SBlockRV) -> list[LoopRV]:

@@ -175,7 +175,7 @@ typedef struct {
 typedef struct list {
   work *items;
   int count, done;
-  struct list *captured, *next; /* `next` links the streams */
+  struct list *next; /* links the streams */
 } list;
 
 static list default_stream;
@@ -191,7 +191,7 @@ static int free_list(list *self) {
 
 static int append(list *self, const work *items, int count) {
   IN_CONTEXT;
-  self = named(self)->captured ?: named(self);
+  self = named(self);
   pthread_mutex_lock(&lock);
   self->items = realloc(self->items, (self->count + count + 1) * sizeof(work));
   memcpy(self->items + self->count, items, count * sizeof(work));
@@ -268,7 +268,7 @@ int cuEventSynchronize(struct event *event) {
 
 int cuStreamSynchronize(list *stream) {
   stream = named(stream);
-  return stream->captured ? 900 : cuEventSynchronize(&(struct event){stream, stream->count});
+  return cuEventSynchronize(&(struct event){stream, stream->count});
 }
 
 int cuCtxSynchronize(void) {
@@ -284,7 +284,6 @@ int cuEventCreate(struct event **event, unsigned flags) {
 int cuEventDestroy_v2(struct event *event) { return free(event), objects--, 0; }
 
 int cuEventRecord(struct event *event, list *stream) {
-  assert(!named(stream)->captured);
   return *event = (struct event){named(stream), named(stream)->count}, 0;
 }
 
@@ -292,10 +291,34 @@ int cuStreamWaitEvent(list *stream, struct event *event, unsigned flags) {
   return append(stream, &(work){.awaited = *event}, 1);
 }
 
-int cuStreamBeginCapture_v2(list *stream, int mode) { return stream->captured = new_list(), 0; }
+int cuGraphCreate(list **graph, unsigned flags) { return *graph = new_list(), 0; }
 
-int cuStreamEndCapture(list *stream, list **graph) {
-  return *graph = stream->captured, stream->captured = NULL, 0;
+/* A node's handle is its position, from 1 on. Nodes that do not form a chain would race. */
+static void link_node(size_t *node, const list *graph, const size_t *after, size_t count) {
+  assert(graph->count ? count == 1 && *after == graph->count : !count && !after);
+  *node = graph->count + 1;
+}
+
+int cuGraphAddKernelNode_v2(size_t *node, list *graph, const size_t *after, size_t count,
+                            const void *parameters) {
+  const struct {
+    const ptx_kernel *kernel;
+    unsigned grid[3], block[3], shared_bytes;
+    void **arguments, **extra;
+  } *p = parameters;
+  link_node(node, graph, after, count);
+  return cuLaunchKernel(p->kernel, p->grid[0], p->grid[1], p->grid[2], p->block[0], p->block[1],
+                        p->block[2], p->shared_bytes, graph, p->arguments, p->extra);
+}
+
+/* It reads a CUDA_MEMCPY3D by the positions of its fields. */
+int cuGraphAddMemcpyNode(size_t *node, list *graph, const size_t *after, size_t count,
+                         const size_t *words, void *context) {
+  enum { TYPE = 4, DEVICE = 6, TO = 11, BYTES = 22, HEIGHT, DEPTH };
+  assert((int)words[TYPE] == 2 && (int)words[TO + TYPE] == 2 && context == &lock);
+  assert(words[HEIGHT] == 1 && words[DEPTH] == 1);
+  link_node(node, graph, after, count);
+  return copy((char *)words[TO + DEVICE], true, (char *)words[DEVICE], true, words[BYTES], graph);
 }
 
 int cuGraphInstantiateWithFlags(list **instance, list *graph, unsigned long long flags) {

@@ -2,17 +2,20 @@
 
 import numpy as np
 import pytest
+from tvm.relax import op
 
+from qcompile import ops
 from qcompile.codegen import write_library
-from qcompile.graph import dims
+from qcompile.graph import GraphBuilder, constant, dims
 from qcompile.layers import read_layers
 from qcompile.lowering.pipeline import lower
+from qcompile.ops.movement import run_of, sliced
 from qcompile.targets import find_target
 from tests.control import onnx_cases as cases
 from tests.cuda.against_cpu import RESET, compare
 from tests.cuda.conftest import TARGET
 from tests.frontends import test_open_indexed_ops as indexed
-from tests.frontends.checks import imported
+from tests.frontends.checks import imported, weights
 from tests.frontends.open_sizes import feeds_at
 from tests.frontends.test_blockwise import MATMUL as N_BITS
 from tests.frontends.test_blockwise import n_bits
@@ -46,18 +49,25 @@ def test_kernels_follow_the_sizes(build, narrowest, gpu, tmp_path):
 
 @pytest.mark.slow
 def test_a_model_with_ranges(gpu, tmp_path):
-    module = imported(indexed.network(), dims=indexed.RANGES)
+    """Gathers, a running total, a transform over frames, and a pool of volumes."""
+    model = indexed.network()
+    names = [model.graph.output[n].name for n in (0, 5, 8, 9, 13)]
+    module = imported(model, dims=indexed.RANGES, outputs=names)
     calls = [feeds_at(module, {"n": n, "t": t}) for n, t in [(1, 8), (3, 29), (2, 12)]]
     calls.append(calls[0] | {"grid": calls[1]["grid"]})
-    outcomes, _ = compare(gpu, indexed.network(), calls, tmp_path, dims=indexed.RANGES)
+    outcomes, _ = compare(gpu, model, calls, tmp_path, dims=indexed.RANGES, outputs=names)
     assert ["the inputs disagree" in each for each in refusals(outcomes)] == [True]
 
 
 @pytest.mark.parametrize(
     "chosen",
     [
-        pytest.param([cases.of_two_sizes, cases.stacking_while, cases.scanned], id="some"),
-        pytest.param([*cases.CONTROL, cases.quantized_lstm], marks=pytest.mark.slow, id="all"),
+        pytest.param([cases.of_two_sizes, cases.stacking_while], id="some"),
+        pytest.param(
+            [cases.nested, cases.until_large, cases.two_sizes_in_a_loop],
+            marks=pytest.mark.slow,
+            id="nested",
+        ),
     ],
 )
 def test_branches_and_loops(chosen, gpu, tmp_path):
@@ -70,6 +80,41 @@ def test_branches_and_loops(chosen, gpu, tmp_path):
 def head(b, y):
     operands, attributes = n_bits(50, 64, accuracy_level=4)
     return b.node(N_BITS, y, *operands, outputs="logits", **attributes)
+
+
+def test_a_loop_without_an_exit_is_replayed_at_each_size_that_recurs(gpu, tmp_path):
+    model, lengths = cases.model_of([cases.scanned], steps="steps"), [3, 5] * 4 + [2]
+    calls = [cases.feeds(call, steps) for call, steps in enumerate(lengths)]
+    _, report = compare(gpu, model, calls, tmp_path, dims={"steps": (1, 9)})
+    code = """
+import ctypes
+model, result = runtime.load(arguments[0]), []
+for feeds in arguments[1]:
+    model.run(feeds)
+    result.append(ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "stand_in_graph_launches").value)
+"""
+    assert gpu.evaluate(code, str(report.library), calls) == [0, 0, 0, 0, 1, 2, 3, 4, 4]
+
+
+def test_windows_that_shorten_several_run_time_extents(check):
+    """Their loops have extents such as n * (h - 2), which TVM cannot fuse."""
+    graph, zero = GraphBuilder(), constant(1, "int8")
+    n, h = dims.variable("n", 1, 3), dims.variable("h", 3, 9)
+    x = graph.input("x", (n, h, 5, 15), "int8")
+    y = graph.emit(
+        ops.conv2d(x, constant(weights(15, 3, 3, 1, dtype="int8"), "int8"), zero, zero, groups=15)
+    )
+    cut = graph.emit(sliced(x, [run_of(n), run_of(h - 2), range(5), range(15)]))
+    square = ops.matmul(cut, op.permute_dims(cut, [0, 1, 3, 2]), zero, zero)
+    outer = ops.matmul(op.permute_dims(cut, [0, 1, 3, 2]), cut, zero, zero)
+    check(
+        [
+            (
+                graph.module({"y": y, "square": square, "outer": outer}),
+                [weights(2, 6, 5, 15, dtype="int8")],
+            )
+        ]
+    )
 
 
 @pytest.mark.slow

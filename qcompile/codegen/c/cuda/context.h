@@ -53,6 +53,7 @@ struct qc_executor {
   const qc_driver *cuda;
   qc_handle stream;
   qc_memory memory;
+  qc_handle graph, last_node; /* with a graph, launches and copies are added to that instead */
   bool entered;
   int failure;
   int64_t queued;     /* launches and copies */

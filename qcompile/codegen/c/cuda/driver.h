@@ -4,7 +4,7 @@
 
 #include <runtime.h>
 
-/* A CUcontext, CUmodule, CUfunction, CUstream, CUevent, CUgraph or CUgraphExec. A CUdeviceptr is
+/* A CUcontext, CUmodule, CUfunction, CUstream, CUevent or CUgraph(Node, Exec). A CUdeviceptr is
  * declared as a `char *`, which the 64-bit hosts pass in the same way. */
 typedef void *qc_handle;
 
@@ -20,9 +20,27 @@ enum {
   QC_CUDA_DEVICE_ORDINAL = 9,
   QC_CUDA_DEVICE_MEMORY = 2, /* a type of memory */
   QC_CUDA_EVENT_DISABLE_TIMING = 2,
-  QC_CUDA_STREAM_NON_BLOCKING = 1,
-  QC_CUDA_CAPTURE_THREAD_LOCAL = 1
+  QC_CUDA_STREAM_NON_BLOCKING = 1
 };
+
+/* CUDA_KERNEL_NODE_PARAMS_v2 */
+typedef struct {
+  qc_handle function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **arguments, **extra;
+  qc_handle kernel, context;
+} qc_kernel_node;
+
+/* CUDA_MEMCPY3D_v2 */
+typedef struct {
+  struct {
+    size_t x, y, z, level;
+    int memory_type;
+    const void *host, *device, *array, *reserved;
+    size_t pitch, height;
+  } from, to;
+  size_t bytes, height, depth;
+} qc_copy_node;
 
 /* Each function with the suffix that cuda.h gives its symbol, and its parameters. */
 #define QC_DRIVER_FUNCTIONS(F)                                                                     \
@@ -55,10 +73,13 @@ enum {
   F(cuStreamCreate, , qc_handle *, unsigned)                                                       \
   F(cuStreamDestroy, _v2, qc_handle)                                                               \
   F(cuStreamSynchronize, , qc_handle)                                                              \
-  F(cuStreamBeginCapture, _v2, qc_handle, int)                                                     \
-  F(cuStreamEndCapture, , qc_handle, qc_handle *)                                                  \
   F(cuLaunchKernel, , qc_handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
     unsigned, qc_handle, void **, void **)                                                         \
+  F(cuGraphCreate, , qc_handle *, unsigned)                                                        \
+  F(cuGraphAddKernelNode, _v2, qc_handle *, qc_handle, const qc_handle *, size_t,                  \
+    const qc_kernel_node *)                                                                        \
+  F(cuGraphAddMemcpyNode, , qc_handle *, qc_handle, const qc_handle *, size_t,                     \
+    const qc_copy_node *, qc_handle)                                                               \
   F(cuGraphInstantiateWithFlags, , qc_handle *, qc_handle, unsigned long long)                     \
   F(cuGraphLaunch, , qc_handle, qc_handle)                                                         \
   F(cuGraphDestroy, , qc_handle)                                                                   \

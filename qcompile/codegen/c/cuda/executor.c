@@ -34,9 +34,14 @@ void qc_await_stream(qc_executor *executor) {
   QC_DO(executor, cuStreamSynchronize, executor->stream);
 }
 
+/* The driver's first arguments for a node that runs after the one that was added last. */
+#define NEXT_NODE(executor)                                                                        \
+  &(executor)->last_node, (executor)->graph,                                                       \
+      (executor)->last_node ? (qc_handle[]){(executor)->last_node} : NULL, !!(executor)->last_node
+
 /* A kernel takes its tensors' addresses, and then its sizes, which are adjacent in the table. */
 int qc_launch(int index, void *const *work, int32_t blocks) {
-  const qc_executor *executor = work[0];
+  qc_executor *executor = work[0];
   const qc_step *step = work[1];
   const qc_kernel *kernel = &qc_code.kernels[index];
   int tensors = step->buffer_count - (kernel->sizes > 0);
@@ -48,8 +53,11 @@ int qc_launch(int index, void *const *work, int32_t blocks) {
   }
   for (int i = 0; i < kernel->sizes; i++) arguments[tensors + i] = (int64_t *)addresses[tensors] + i;
   qc_handle function = executor->context->weights->handles[qc_code.image_count + index];
-  return executor->cuda->cuLaunchKernel(function, blocks, 1, 1, kernel->threads, 1, 1, 0,
-                                        executor->stream, arguments, NULL);
+  if (!executor->graph)
+    return executor->cuda->cuLaunchKernel(function, blocks, 1, 1, kernel->threads, 1, 1, 0,
+                                          executor->stream, arguments, NULL);
+  qc_kernel_node node = {function, {blocks, 1, 1}, {kernel->threads, 1, 1}, 0, arguments};
+  return executor->cuda->cuGraphAddKernelNode(NEXT_NODE(executor), &node);
 }
 
 void qc_execute_step(qc_executor *executor, int index, int64_t *time) {
@@ -63,7 +71,14 @@ void qc_execute_step(qc_executor *executor, int index, int64_t *time) {
 
 void qc_execute_copy(qc_executor *executor, char *to, const char *from, size_t bytes) {
   executor->queued++;
-  QC_DO(executor, cuMemcpyDtoDAsync, to, from, bytes, executor->stream);
+  qc_copy_node node = {{.memory_type = QC_CUDA_DEVICE_MEMORY, .device = from},
+                       {.memory_type = QC_CUDA_DEVICE_MEMORY, .device = to},
+                       bytes, 1, 1};
+  if (executor->graph)
+    QC_DO(executor, cuGraphAddMemcpyNode, NEXT_NODE(executor), &node,
+          executor->context->weights->primary);
+  else
+    QC_DO(executor, cuMemcpyDtoDAsync, to, from, bytes, executor->stream);
 }
 
 qcompile_status qc_read_back(qc_executor *executor, void *to, const char *from, size_t bytes,

@@ -41,26 +41,23 @@ static qc_replay *replay_of(qc_executor *executor, int variant) {
   return oldest;
 }
 
-/* It records on the context's own stream, since the caller's may be one that cannot be captured. */
-static void record_graph(qc_executor *executor, qc_routine routine, qc_handle *result) {
-  const qc_driver *cuda = executor->cuda;
+/* The graph is built node by node. Capturing a stream would make any other thread's wait for the
+ * whole GPU fail meanwhile. */
+static void record_graph(const qc_executor *executor, qc_routine routine, qc_handle *result) {
   qc_executor recorder = *executor;
-  recorder.stream = executor->context->stream;
-  /* In this mode other threads may go on using the GPU, short of synchronizing all of it. */
-  if (QC_DO(&recorder, cuStreamBeginCapture, recorder.stream, QC_CUDA_CAPTURE_THREAD_LOCAL)) return;
-  qcompile_status status = qc_take_steps(&recorder, routine, &recorder.memory, NULL, NULL);
-  qc_handle graph = NULL, instance;
-  int ended = cuda->cuStreamEndCapture(recorder.stream, &graph);
-  if (!status && !ended && !QC_DO(&recorder, cuGraphInstantiateWithFlags, &instance, graph, 0))
+  if (QC_DO(&recorder, cuGraphCreate, &recorder.graph, 0)) return;
+  qc_handle instance;
+  if (!qc_take_steps(&recorder, routine, &recorder.memory, NULL, NULL) &&
+      !QC_DO(&recorder, cuGraphInstantiateWithFlags, &instance, recorder.graph, 0))
     *result = instance;
-  if (graph) cuda->cuGraphDestroy(graph);
+  recorder.cuda->cuGraphDestroy(recorder.graph);
 }
 
 qcompile_status qc_queue_variant(qc_executor *executor, int variant, qcompile_error *error) {
   qc_routine routine = qc_model.levels->variants[variant].routine;
   qc_replay *replay = replay_of(executor, variant);
   replay->last_use = ++executor->context->calls;
-  /* If another thread spoils the recording, the same kernels are launched one by one. */
+  /* If the driver has no memory for a graph, the same kernels are launched one by one. */
   if (replay->calls == CALLS_BEFORE_RECORDING) {
     replay->calls = 0;
     record_graph(executor, routine, &replay->graph);
