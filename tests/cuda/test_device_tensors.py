@@ -81,6 +81,36 @@ result.append(driver.stand_in_objects())
     assert stand_in.evaluate(PRELUDE + code, str(library)) == [True, [[5, 3, -3]] * 2, 8, 6, 4]
 
 
+def test_a_flag_on_the_gpu_chooses_the_variant(gpu, tmp_path):
+    def variant(negates):
+        graph = GraphBuilder()
+        x = graph.input("x", (dims.variable("n", 0, 9), 3), "float32")
+        graph.input("negates", (1,), "bool")
+        graph.flags["negates"] = negates
+        return graph.module({"y": op.negative(x) if negates else op.abs(x)})
+
+    path, target = tmp_path / "model.so", find_target(TARGET)
+    write_library([lower(variant(x), target, 1, []) for x in (False, True)], target, path)
+    code = """
+class Buffer(ctypes.Structure):  # a qcompile_input; a qcompile_output has its bytes as `rank`
+    _fields_ = ("data", c_void_p), ("rank", c_size_t), ("shape", c_void_p)
+given, result, shapes = FrameworkTensor(x, stream), [], np.int64([2, 3, 1])
+for flag in (FrameworkTensor(np.array([value]), stream) for value in (False, True)):
+    y = model(given, flag)
+    result.append(np.asarray(y).tolist())
+    at = shapes.ctypes.data
+    inputs = (Buffer * 2)((given.address, 2, at), (flag.address, 1, at + 16))
+    other = model(FrameworkTensor(x * 0, stream), flag)
+    call = model._context, inputs, byref(Buffer(other.address, x.nbytes)), None, stream, None
+    assert not ctypes.CDLL(arguments[0]).model_run_on_device(*call)
+    result.append(np.asarray(other).tolist())
+result.append(TakenTensor(model(FrameworkTensor(x[:0], stream), flag), stream).download().shape)
+"""
+    plain, negated = [[1, 2, 3], [4, 5, 6]], [[-1, 2, -3], [-4, -5, 6]]
+    found = gpu.evaluate(PRELUDE + code, str(path))
+    assert found == [plain, plain, negated, negated, (0, 3)]
+
+
 def test_what_is_refused(stand_in, library):
     code = """
 import os
