@@ -9,6 +9,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 from qcompile.graph import Dim, Shape
 from qcompile.graph.dim_expressions import extent_from, extents_in
 from qcompile.ops.registry import CUTS
+from qcompile.ops.rounding import f32, fenced
 
 _Size = TypeVar("_Size", int, Dim)
 
@@ -20,6 +21,14 @@ def round_up(size: _Size, multiple: int) -> _Size:
 def power_of_two(most: int) -> int:
     """The largest power of two that does not exceed `most`."""
     return 1 << most.bit_length() - 1
+
+
+def hidden_count(count: int) -> ir.Expr:
+    """A trip count that LLVM cannot see, so that it does not unroll the loop.
+
+    It would interleave the copies of a long body, and spill them. TVM has no pragma against that.
+    """
+    return fenced(f32(count)).astype("int32")
 
 
 def divisors(number: int) -> list[int]:

@@ -10,6 +10,8 @@ from tvm.script.ir_builder import tirx as T
 
 from qcompile.ops.rounding import f32
 from qcompile.ops.serial import Position, scratch, store
+from qcompile.schedules.core.dot import float_dot
+from qcompile.schedules.cpu.blockwise.statements import once, store_vector, vector
 from qcompile.schedules.tir.prefetch import hint
 from qcompile.targets import Target
 
@@ -38,8 +40,8 @@ def load(buffer: ir.Var, *index: Position) -> ir.Expr:
 @contextmanager
 def in_vectors(count: int, lanes: int) -> Iterator[ir.Expr]:
     """An unrolled loop over `count` positions, a multiple of `lanes`."""
-    with T.unroll(0, count // lanes) as vector, T.vectorized(0, lanes) as lane:
-        yield vector * lanes + lane
+    with T.unroll(0, count // lanes) as n, T.vectorized(0, lanes) as lane:
+        yield n * lanes + lane
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,19 @@ class FloatMicroKernel:
 
         for register, lane, row, column in each():
             store(register, lane, load(*self.c(row, column)) if self.accumulates else f32(0))
+        if self.target.architecture == "aarch64" and height == TILE_ROWS:
+            # NEON multiplies by a lane of a register, so one load of a serves several terms.
+            runs = (end - start) // lanes
+            with T.serial(0, runs) as run:
+                k = start + run * lanes
+                loaded = [once(vector(*self.a(top + row, k), lanes=lanes)) for row in range(height)]
+                for term, column in product(range(lanes), range(0, width, lanes)):
+                    b = once(vector(*self.b(k + term, left + column), lanes=lanes))
+                    for row, terms in enumerate(loaded):
+                        a, register = tirx.Shuffle([terms], [term] * lanes), registers[row, column]
+                        total = float_dot(lanes).emit(vector(register, 0, lanes=lanes), a, b)
+                        store_vector(register, total, 0)
+            start += runs * lanes
         with T.serial(start, end) as k:
             # A short tile is all that reads b, so it waits for memory unless it looks ahead.
             for column in range(0, width, LINE) if self.streams and height < TILE_ROWS else ():

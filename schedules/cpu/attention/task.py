@@ -7,9 +7,9 @@ one block only, and a page stays in the L1 cache while all rows use it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 
 from tvm import ir, tirx
 from tvm.script.ir_builder import tirx as T
@@ -35,6 +35,7 @@ from qcompile.schedules.cpu.attention.micro_kernel import (
     multiply_add,
 )
 from qcompile.schedules.cpu.attention.pages import KeyValuePages, over_channels
+from qcompile.schedules.tir.loops import hidden_count
 from qcompile.targets import Target
 
 BLOCK_ROWS = 4 * TILE_ROWS
@@ -155,25 +156,39 @@ class AttentionTask:
 
     def finish_scores(self, page: ir.Expr) -> None:
         """Turns dot products into scores, and keeps the greatest in each lane."""
-        with self._rows_that_see(page) as (row, start, end):
-            bias = self._bias(page, row, end) if self.bias else None
-            if self.problem.scale != 1 or self.problem.softcap or self.bias:
-                with in_vectors(PAGE, PARTS) as j:
-                    added = None if bias is None else bias[j]
-                    score = self.problem.score(self.scores[page, row, j], added)
-                    store(self.scores, page, row, j, score)
-            with when(end - start < PAGE), in_vectors(PAGE, PARTS) as j:
-                seen = tirx.all(j >= start, j < end)
-                score = tirx.Select(seen, self.scores[page, row, j], f32(-math.inf))
-                store(self.scores, page, row, j, score)
-            self._raise_peaks(page, row)
+        with self._rows_that_see(page) as (row, start, end), T.If(end - start == PAGE):
 
-    def _raise_peaks(self, page: ir.Expr, row: ir.Expr) -> None:
+            def score(bias: Callable[[ir.Expr], ir.Expr] | None, j: ir.Expr) -> ir.Expr:
+                return self.problem.score(self.scores[page, row, j], bias(j) if bias else None)
+
+            with T.Then():
+                self._set_scores(page, row, partial(score, self._bias(page, row)))
+            with T.Else():
+                bias = self._staged_bias(page, row, end)
+
+                def masked(j: ir.Expr) -> ir.Expr:
+                    seen = tirx.all(j >= start, j < end)
+                    return tirx.Select(seen, score(bias, j), f32(-math.inf))
+
+                self._set_scores(page, row, masked)
+
+    def _set_scores(self, page: ir.Expr, row: ir.Expr, score: Callable[[ir.Expr], ir.Expr]) -> None:
+        """Stores a row's scores of the page, and raises its peaks to them."""
+        peaks = scratch(PARTS, "float32")
         with T.vectorized(0, PARTS) as part:
-            peak = self.peaks[row, part]
-            for first in range(0, PAGE, PARTS):
-                peak = tirx.Max(self.scores[page, row, first + part], peak)  # it skips NaN
-            store(self.peaks, row, part, fenced(peak))
+            store(peaks, part, self.peaks[row, part])
+        with T.serial(0, PAGE // PARTS) as n, T.vectorized(0, PARTS) as part:
+            j = n * PARTS + part
+            store(self.scores, page, row, j, score(j))
+            store(peaks, part, self._greater(self.scores[page, row, j], peaks[part]))
+        with T.vectorized(0, PARTS) as part:
+            store(self.peaks, row, part, fenced(peaks[part]))
+
+    def _greater(self, score: ir.Expr, peak: ir.Expr) -> ir.Expr:
+        """The maximum in one instruction. It skips a NaN score, and either zero will do."""
+        if self.target.architecture == "aarch64":
+            return tirx.call_llvm_pure_intrin("float32", "llvm.maxnum", score, peak)
+        return tirx.Max(score, peak)
 
     def save_scores(self, page: ir.Expr, into: Matrix) -> None:
         with self._rows_that_see(page) as (row, _, _), in_vectors(PAGE, PARTS) as j:
@@ -182,27 +197,31 @@ class AttentionTask:
     def load_scores(self, page: ir.Expr, saved: Matrix) -> None:
         """Takes the finished scores that another task has saved."""
         with self._rows_that_see(page) as (row, _, _):
-            with in_vectors(PAGE, PARTS) as j:
-                store(self.scores, page, row, j, load(*saved(row, j)))
-            self._raise_peaks(page, row)
+            self._set_scores(page, row, lambda j: load(*saved(row, j)))
 
-    def _bias(self, page: ir.Expr, row: ir.Expr, end: ir.Expr) -> ir.Var:
-        """A row's bias for the keys of the page up to `end`."""
-        staged, (head, query) = floats(PAGE), self._place_of(row)
+    def _bias(self, page: ir.Expr, row: ir.Expr) -> Callable[[ir.Expr], ir.Expr] | None:
+        """A row's bias, by the position in the page."""
+        if not self.bias:
+            return None
+        head, query = self._place_of(row)
+        return lambda j: _broadcast_read(self.bias[0], self.batch, head, query, page * PAGE + j)
 
-        def copy(j: ir.Expr) -> None:
-            index = self.batch, head, query, page * PAGE + j
-            store(staged, j, _broadcast_read(self.bias[0], *index))
-
+    def _staged_bias(
+        self, page: ir.Expr, row: ir.Expr, end: ir.Expr
+    ) -> Callable[[ir.Expr], ir.Expr] | None:
+        """The bias up to `end`, in a buffer that can be read beyond the last key."""
+        if (bias := self._bias(page, row)) is None:
+            return None
+        staged = floats(PAGE)
         with T.If(page * PAGE + PAGE <= self.problem.keys):
             with T.Then(), in_vectors(PAGE, PARTS) as j:
-                copy(j)
+                store(staged, j, bias(j))
             with T.Else():
                 with in_vectors(PAGE, PARTS) as j:
                     store(staged, j, f32(0))
                 with T.serial(0, end) as j:
-                    copy(j)
-        return staged
+                    store(staged, j, bias(j))
+        return staged.__getitem__
 
     def _across_parts(self, parts: ir.Var, row: ir.Expr, combine: type) -> ir.Expr:
         """Combines a row's parts by halving."""
@@ -226,13 +245,16 @@ class AttentionTask:
     def _weigh(self, page: ir.Expr) -> None:
         """Turns the page's scores into weights, and adds those to the totals."""
         with self._rows_that_see(page) as (row, _, _):
-            peak = held(self.peaks[row, 0])
-            with in_vectors(PAGE, PARTS) as j:
+            peak, totals = held(self.peaks[row, 0]), scratch(PARTS, "float32")
+            with T.vectorized(0, PARTS) as part:
+                store(totals, part, self.totals[row, part])
+            with T.serial(0, hidden_count(PAGE // PARTS)) as n, T.vectorized(0, PARTS) as part:
+                j = n * PARTS + part
                 value = weight(self.scores[page, row, j], peak, multiply_add)
                 store(self.scores, page, row, j, value)
+                store(totals, part, totals[part] + self.scores[page, row, j])
             with T.vectorized(0, PARTS) as part:
-                weights = [self.scores[page, row, first + part] for first in range(0, PAGE, PARTS)]
-                store(self.totals, row, part, reduce(tirx.Add, weights, self.totals[row, part]))
+                store(self.totals, row, part, totals[part])
 
     def _multiply_values(self, page: ir.Expr) -> None:
         """A tile takes the keys that all of its rows see, and each row then takes its others.
