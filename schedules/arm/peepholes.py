@@ -1,7 +1,8 @@
 """NEON instructions for patterns in vectorized code that LLVM leaves long, or scalar."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import tvm
 from tvm import ir, tirx
@@ -30,15 +31,15 @@ class Neon:
     narrow: str
     narrow_to_unsigned: str
     doubled_high_half: str
-    look_up: str  # LUT in four registers; a lane whose index is beyond them keeps its value
+    look_up: str  # LUT in four registers; a lane whose index is beyond them gets 0
     table_lanes: int
 
     def call(self, name: str, dtype: str, *operands: ir.Expr) -> ir.Expr:
         return tirx.call_llvm_pure_intrin(dtype, f"llvm.{self.prefix}.neon.{name}", *operands)
 
 
-AARCH64 = Neon("aarch64", "sqxtn", "sqxtun", "sqdmulh", "tbx4", 16)
-ARMV7 = Neon("arm", "vqmovns", "vqmovnsu", "vqdmulh", "vtbx4", 8)
+AARCH64 = Neon("aarch64", "sqxtn", "sqxtun", "sqdmulh", "tbl4", 16)
+ARMV7 = Neon("arm", "vqmovns", "vqmovnsu", "vqdmulh", "vtbl4", 8)
 
 
 def peepholes(neon: Neon) -> list[tvm.transform.Pass]:
@@ -124,13 +125,13 @@ def _look_up(neon: Neon, load: ir.TensorLoad) -> ir.Expr:
         return load
 
     def entries(part: ir.Expr) -> ir.Expr:
-        found = tirx.Broadcast(tirx.const(0, str(load.source.dtype)), size)
+        found = []
         for start in range(0, 256, 4 * size):
             rows = (tirx.Ramp(start + n * size, 1, size) for n in range(4))
             table = [tirx.BufferLoad(load.source, [row]) for row in rows]
             # Flipping the bits of `start` leaves only this part's indices in range.
             index = part ^ tirx.Broadcast(tirx.const(start, "uint8"), size)
-            found = neon.call(neon.look_up, str(found.ty), found, *table, index)
-        return found
+            found.append(neon.call(neon.look_up, str(table[0].ty), *table, index))
+        return reduce(or_, found)
 
     return let(indices, lambda each: joined([*map(entries, pieces(each, size))], lane_count(load)))

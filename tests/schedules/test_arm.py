@@ -102,8 +102,8 @@ def test_epilogues_are_exact_in_vectors_of_any_length(target, tmp_path):
 @pytest.mark.parametrize(
     ("target", "instructions"),
     [
-        ("armv7", ["vqmovun.s16", "vqdmulh.s32", "vtbx.8"]),
-        ("aarch64-neon", ["sqxtun", "sqdmulh", "tbx"]),
+        ("armv7", ["vqmovun.s16", "vqdmulh.s32", "vtbl.8"]),
+        ("aarch64-neon", ["sqxtun", "sqdmulh", "tbl"]),
     ],
 )
 def test_epilogues_use_their_instructions(target, instructions):
