@@ -106,6 +106,7 @@ MODELS = {
     ),
     "micro_wake_word_int8.tflite": PublishedModel(spectra, "--rounding tflite"),
     "selfie_segmentation.tflite": PublishedModel(partial(images, "input_1", 256, False)),
+    "hand_landmark_float16.tflite": PublishedModel(partial(images, "input_1", 224, False)),
     "yolo11n_nms_float.onnx": _DETECTOR,
     "yolo11n_nms_qdq.onnx": _DETECTOR,
     "rtdetr_float.onnx": _DETECTOR,
