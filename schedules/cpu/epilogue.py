@@ -33,6 +33,7 @@ class InitialAccumulators:
 
     values: np.ndarray | None = None  # int32, for each output channel
     bias_add: relax.Var | None = None  # the call that these values make unnecessary, if any
+    of_ones: int = 0  # the value for a channel whose weights are all 1, and which has no bias
 
     def laid_out(self, channels: Channels) -> relax.Expr | None:
         """The values as [block, panel, position], repeated if there are more channels."""
@@ -40,7 +41,9 @@ class InitialAccumulators:
             return None
         blocks = np.resize(self.values, (channels.blocks, channels.block))
         padding = channels.panels * channels.panel - channels.block
-        return constant(np.pad(blocks, ((0, 0), (0, padding))).reshape(channels.shape))
+        filler = self.of_ones if channels.sums_window else 0
+        padded = np.pad(blocks, ((0, 0), (0, padding)), constant_values=filler)
+        return constant(padded.reshape(channels.shape))
 
 
 def initial_accumulators(group: Group, operands: Operands) -> InitialAccumulators:
@@ -55,9 +58,10 @@ def initial_accumulators(group: Group, operands: Operands) -> InitialAccumulator
     by_output = w.reshape(outputs, k) if group.op == ops.CONV2D else w.reshape(k, outputs).T
     shifts = w_zero.ravel() if operands.centers_weights else _shift(w, operands.dot.w_type)
     w_sums = by_output.sum(1, np.int64) - k * np.asarray(shifts, np.int64)
-    values = (_shift(x_zero, operands.byte_type) - x_zero.item()) * w_sums
+    minus_zero = _shift(x_zero, operands.byte_type) - x_zero.item()
     bias_add, bias = _bias_of(group)
-    return InitialAccumulators((values + bias).astype(np.int32), bias_add)
+    values = (minus_zero * w_sums + bias).astype(np.int32)
+    return InitialAccumulators(values, bias_add, minus_zero * k)
 
 
 def _shift(quantized: np.ndarray, dtype: str) -> int:

@@ -35,6 +35,8 @@ class Channels:
     total: Extent
     block: int
     panel: int
+    # Whether the padding is at least one channel, whose weights are 1 so that it sums the window.
+    sums_window: bool = False
 
     @property
     def blocks(self) -> Extent:
@@ -56,7 +58,7 @@ class Channels:
 
     @property
     def panels(self) -> int:
-        return math.ceil(self.block / self.panel)
+        return math.ceil((self.block + self.sums_window) / self.panel)
 
     @property
     def shape(self) -> Shape:
@@ -64,7 +66,7 @@ class Channels:
 
     def output(self, block: ir.Expr, position: ir.Expr) -> ir.Expr:
         """The channel at a position in a block. The padding repeats the last one."""
-        if self.block % self.panel:
+        if self.block % self.panel or self.sums_window:
             position = te.min(position, self.block - 1)
         return block * self.block + position
 
@@ -89,7 +91,9 @@ def pack(
     weight: WeightAt,
     *,
     with_weight_sums: bool = True,
+    padding: WeightAt | None = None,
 ) -> Packed:
+    """Packs the weights. The channels that fill up a block get `padding`, if it is given."""
     kernel, dot = group.kernel(program, "pack"), operands.dot
     leading = operands.problem.geometry.weight_sets, channels.blocks, channels.panels
 
@@ -97,10 +101,13 @@ def pack(
         weight = _padded(kernel, leading[0], channels, (*reduction_words, dot.depth), weight)
 
     def word(weight_set: ir.Expr, block: ir.Expr, panel: ir.Expr, *rest: ir.Expr) -> ir.Expr:
-        output = channels.output(block, panel * channels.panel + rest[-1])
-        return dot.word(
-            [weight(kernel, weight_set, output, rest[:-1], k) for k in range(dot.depth)]
-        )
+        position = panel * channels.panel + rest[-1]
+        at = kernel, weight_set, channels.output(block, position), rest[:-1]
+        own = dot.word([weight(*at, k) for k in range(dot.depth)])
+        if padding is None:
+            return own
+        filler = dot.word([padding(*at, k) for k in range(dot.depth)])
+        return tirx.Select(position < channels.block, own, filler)
 
     words = compute((*leading, *reduction_words, channels.panel), word, "words")
     outputs = [words]

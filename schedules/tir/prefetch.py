@@ -11,16 +11,21 @@ import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 from tvm.s_tir.schedule import LoopRV
 
-from qcompile.schedules.tir.strips import substitute
+from qcompile.schedules.tir.guards import nodes_of
 
 _WEIGHTS = "qcompile.prefetched"
+_USES = "qcompile.panel_uses"
 _LINE_BYTES = 64
 _READ, _SECOND_LEVEL, _DATA = 0, 2, 1
 
 
-def prefetch(sch: s_tir.Schedule, uses: LoopRV, weights: str) -> None:
-    """Marks a loop that reads one whole panel of the buffer named `weights` in each iteration."""
-    sch.annotate(uses, _WEIGHTS, weights)
+def prefetch(sch: s_tir.Schedule, loop: LoopRV, weights: str, uses: int = 0) -> None:
+    """Marks a loop that reads one whole panel of the buffer named `weights` in each iteration.
+
+    It moves to the next panel after that many `uses`, or by default only when it ends.
+    """
+    sch.annotate(loop, _WEIGHTS, weights)
+    sch.annotate(loop, _USES, uses or int(sch.get(loop).extent))
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="PrefetchPanels")
@@ -29,31 +34,39 @@ def prefetch_panels(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tir
     return function.with_body(tvm_ffi.structural_map(function.body, [(tirx.For, _in_uses)]))
 
 
-def _in_uses(uses: tirx.For) -> tirx.Stmt:
-    if _WEIGHTS not in uses.annotations:
-        return uses
+def _in_uses(marked: tirx.For) -> tirx.Stmt:
+    if _WEIGHTS not in marked.annotations:
+        return marked
+    uses = int(marked.annotations[_USES])
+
+    def loads_in(loop: tirx.For) -> list[ir.TensorLoad]:
+        loads = nodes_of(ir.TensorLoad, loop.body)
+        return [load for load in loads if load.source.name == marked.annotations[_WEIGHTS]]
 
     def in_k_loop(k_loop: tirx.For) -> tirx.Stmt:
-        loads: list[ir.TensorLoad] = []
-        tvm_ffi.structural_walk(k_loop.body, [(ir.TensorLoad, loads.append)])
-        load = next((x for x in loads if x.source.name == uses.annotations[_WEIGHTS]), None)
-        if load is None:
+        if not loads_in(k_loop) or any(map(loads_in, nodes_of(tirx.For, k_loop.body))):
             return k_loop
-        index, k_blocks = load.indices[0].base, int(k_loop.extent)
-        stride = int(sym.detect_linear_equation(index, [k_loop.loop_var])[0])
-        share, line = (
-            math.ceil(stride / int(uses.extent)),
-            8 * _LINE_BYTES // load.source.dtype.bits,
+        around = (each for each in nodes_of(tirx.For, marked.body) if _holds(each, k_loop))
+        loops, load = [k_loop, *around], loads_in(k_loop)[0]
+        *strides, start = sym.detect_linear_equation(
+            load.indices[0].base, [loop.loop_var for loop in loops]
         )
-        ahead = substitute(index, k_loop.loop_var, k_loop.extent)
-        ahead += (uses.loop_var * k_blocks + k_loop.loop_var) * share
+        step, *_ = strides = [int(stride) for stride in strides]
+        steps = math.prod(int(loop.extent) for loop in loops)
+        share, line = math.ceil(step / uses), 8 * _LINE_BYTES // load.source.dtype.bits
+        ahead = start + steps * step + marked.loop_var % uses * (steps * share)
+        for loop, stride in zip(loops, strides, strict=True):
+            ahead += loop.loop_var * (stride // step * share)
         hints = [hint(load.source, ahead + offset) for offset in range(0, share, line)]
-        return tirx.For(
-            k_loop.loop_var, 0, k_blocks, k_loop.kind, tirx.stmt_seq(*hints, k_loop.body)
-        )
+        body = tirx.stmt_seq(*hints, k_loop.body)
+        return tirx.For(k_loop.loop_var, 0, k_loop.extent, k_loop.kind, body)
 
-    body = tvm_ffi.structural_map(uses.body, [(tirx.For, in_k_loop)])
-    return tirx.For(uses.loop_var, uses.min, uses.extent, uses.kind, body)
+    body = tvm_ffi.structural_map(marked.body, [(tirx.For, in_k_loop)])
+    return tirx.For(marked.loop_var, marked.min, marked.extent, marked.kind, body)
+
+
+def _holds(outer: tirx.For, inner: tirx.For) -> bool:
+    return any(each.loop_var.same_as(inner.loop_var) for each in nodes_of(tirx.For, outer.body))
 
 
 def hint(buffer: tirx.Buffer, *index: ir.Expr | int) -> tirx.Stmt:

@@ -29,6 +29,32 @@ def test_layers_with_bands_and_blocks(target, threads, tmp_path):
     check(problems, runnable(target), tmp_path, threads)
 
 
+@pytest.mark.parametrize("target", tiered(TARGETS, ["x86-64-avx512vnni"]))
+def test_few_channels_in_whole_and_partial_tiles(target, tmp_path):
+    """Weights that do not fit int8 once centered have their windows summed by a spare channel."""
+    rng = np.random.default_rng(0)
+    problems = [
+        convolution(rng, (1, 7, 11), 3, 16, 3, strides=(2, 2), w_zero=9),
+        convolution(rng, (1, 5, 9), 18, 12, 1, ending="residual", w_zero=-100),
+        convolution(rng, (1, 6, 7), 8, 48, 1, ending="both", w_zero=127),
+        convolution(rng, (1, 4, 5), 12, 10, 2, groups=2, w_zero=3),
+        convolution(rng, (1, 3, 13), 16, 24, 1, ending="both"),
+        convolution(rng, (1, 1, 37), 8, 1, 1),
+    ]
+    check(problems, runnable(target), tmp_path)
+
+
+def test_large_weights_are_prefetched_a_block_ahead(tmp_path):
+    problem = convolution(np.random.default_rng(0), (1, 5, 5), 96, 192, 3, strides=(1, 2))
+    target = runnable("x86-64-avx512vnni")
+    check([problem], target, tmp_path)
+    functions = lower(problem[0], target, 1, []).functions_items()
+    (kernel,) = (f for name, f in functions if name.name_hint.startswith("contraction"))
+    assert re.search(
+        r"prefetcht1\s+\S*\(%r(?![sb]p\))", build_kernel(kernel, target).inspect_source("asm")
+    )
+
+
 def test_threads_share_one_row_of_a_prime_width(tmp_path):
     problem = convolution(np.random.default_rng(0), (1, 1, 1), 1000, 1009, 1)
     target = runnable("host")

@@ -18,12 +18,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tvm import ir, s_tir, te
+from tvm import ir, s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from qcompile.graph import Shape
 from qcompile.graph.dims import Extent, is_static
-from qcompile.ops.registry import compute
+from qcompile.ops.registry import compute, extents
 from qcompile.schedules.core.group import Group, Index
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
 from qcompile.schedules.core.knobs import Space
@@ -36,12 +36,13 @@ from qcompile.schedules.cpu.gemm.bands import Bands, FixedBands, RunTimeBands
 from qcompile.schedules.cpu.gemm.run_time_tiling import run_time_tilings
 from qcompile.schedules.cpu.gemm.runs import Runs, needs_staging, runs_of
 from qcompile.schedules.cpu.gemm.tiling import Tiling, is_small_tile, tilings
-from qcompile.schedules.cpu.gemm.window_sums import window_sums
+from qcompile.schedules.cpu.gemm.window_sums import has_summing_channel, window_sums
 from qcompile.schedules.cpu.instructions import dots_for
 from qcompile.schedules.cpu.packing import Channels, Packed, pack, zero_beyond
 from qcompile.schedules.cpu.winograd.floats import needs_winograd
 from qcompile.schedules.tir.edge_tiles import mark_edge_tiles, tile_count, trim
 from qcompile.schedules.tir.loops import extent_of
+from qcompile.schedules.tir.prefetch import prefetch
 from qcompile.schedules.tir.tasks import share_out
 
 
@@ -60,13 +61,16 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     )
     group = joining.joined_group(group, joined)
     operands = Operands(joining.joined_problem(problem, joined), operands.dot)
-    tiling = program.choose(tilings_of(operands, program))
-    return Contraction(group, program, operands, tiling, initial, joined=joined).lower()
+    sums_window = has_summing_channel(operands, initial)
+    tiling = program.choose(tilings_of(operands, program, spare=int(sums_window)))
+    return Contraction(
+        group, program, operands, tiling, initial, joined=joined, sums_window=sums_window
+    ).lower()
 
 
-def tilings_of(operands: Operands, program: Program) -> Space[Tiling]:
+def tilings_of(operands: Operands, program: Program, spare: int = 0) -> Space[Tiling]:
     geometry = operands.problem.geometry
-    search = tilings if geometry.is_static else run_time_tilings
+    search = partial(tilings, spare=spare) if geometry.is_static else run_time_tilings
     space = search(geometry, operands.dot, needs_staging(operands), program.target, program.threads)
     shared = program.layout
     if shared is None or shared.block not in space.free["block"]:
@@ -96,6 +100,7 @@ class Contraction:
     tiling: Tiling
     initial: epilogue.InitialAccumulators
     joined: int = field(default=1, kw_only=True)  # adjacent output pixels that count as one
+    sums_window: bool = field(default=False, kw_only=True)  # see `Channels`
 
     @property
     def geometry(self) -> Geometry:
@@ -107,7 +112,7 @@ class Contraction:
 
     @property
     def channels(self) -> Channels:
-        return channels_of(self.operands, self.tiling)
+        return replace(channels_of(self.operands, self.tiling), sums_window=self.sums_window)
 
     @property
     def bands(self) -> Bands:
@@ -129,6 +134,13 @@ class Contraction:
         return zero_beyond(
             position, runs.length, self.operands.weight(kernel, weight_set, output, *tap)
         )
+
+    def _one(
+        self, _: Kernel, __: ir.Expr, ___: ir.Expr, word: Sequence[ir.Expr], k: int
+    ) -> ir.Expr:
+        """Like `weight`, for the channel that sums the window."""
+        one = tirx.const(1, self.operands.dot.w_type)
+        return zero_beyond(word[2] * self.runs.depth + k, self.runs.length, one)
 
     def activations(self, kernel: Kernel, x: Windows) -> Callable[..., ir.Expr]:
         """An accessor of the activations like `x`, with a panel's index after the block's."""
@@ -155,11 +167,16 @@ class Contraction:
         group, program, operands = self.group, self.program, self.operands
         order = self.channels, self.reduction_words, self.weight
         packed = pack(
-            group, program, operands, *order, with_weight_sums=self.initial.values is None
+            group,
+            program,
+            operands,
+            *order,
+            with_weight_sums=self.initial.values is None,
+            padding=self._one if self.sums_window else None,
         )
         kernel = group.kernel(program, "contraction")
         outputs = self._finish(kernel, self._dots(kernel, packed), packed)
-        schedule = partial(self._schedule, len(outputs))
+        schedule = partial(self._schedule, len(outputs), kernel.read(packed.words).name)
         tiling, dot = self.tiling, operands.dot
         layout = WeightLayout(dot.name, tiling.pixels, tiling.vectors, tiling.block)
         results = kernel.call(outputs, schedule, (tiling, dot))
@@ -207,7 +224,9 @@ class Contraction:
         group, operands, channels, bands = self.group, self.operands, self.channels, self.bands
         problem, rank = operands.problem, len(bands.shape)
         acc = epilogue.store_tiles(dots, bands.stored, flat=channels.is_flat)
-        if not operands.centers_weights:  # the weights' zero point then needs a correction
+        if self.sums_window:
+            summed = compute(extents(acc)[:-1], lambda *i: acc(*i, channels.block), "summed")
+        elif not operands.centers_weights:
             activation_sums = window_sums(group.kernel(self.program, "window_sums"), problem)
 
         def corrected(*index: ir.Expr) -> ir.Expr:
@@ -218,12 +237,15 @@ class Contraction:
                 value -= epilogue.zero_point_correction(
                     kernel, operands, packed, pixel, weight_set, *channel
                 )
-            if not operands.centers_weights:
+            if operands.centers_weights:
+                return value
+            if self.sums_window:
+                of_pixel = summed(*index[:-1])
+            else:
                 shape = math.prod(bands.view), self.geometry.groups
                 of_pixel = kernel.read(activation_sums, shape)(pixel, self._group_of(channel[0]))
-                w_zero = operands.w_zero(kernel, weight_set, channels.channel(*channel))
-                value -= w_zero.astype("int32") * of_pixel
-            return value
+            w_zero = operands.w_zero(kernel, weight_set, channels.channel(*channel))
+            return value - w_zero.astype("int32") * of_pixel
 
         def locate(*index: ir.Expr) -> list[ir.Expr]:
             pixel = bands.position(index[: rank - 1], index[rank - 1], joined(group.shape))
@@ -235,7 +257,7 @@ class Contraction:
         joined, view = partial(joining.joined_shape, self.joined), (*bands.view, *channels.view)
         return group.finish(kernel, view, corrected, locate, reshape, self.initial.bias_add)
 
-    def _schedule(self, result_count: int, sch: s_tir.Schedule) -> None:
+    def _schedule(self, result_count: int, weights: str, sch: s_tir.Schedule) -> None:
         target, dot, tiling = self.program.target, self.operands.dot, self.tiling
         dots, acc, bands = sch.get_sblock("dots"), sch.get_sblock("accumulators"), self.bands
         loops, rank = sch.get_loops(dots), len(bands.shape)
@@ -244,6 +266,9 @@ class Contraction:
         sch.reorder(*nest.outer, panel, *k_loops, nest.pixel, position, k)
         self.place_activations(sch, panel)
         sch.reverse_compute_at(acc, panel, preserve_unit_loops=True)
+        if self.sums_window:
+            sch.reverse_compute_at("summed", nest.outer[-1], preserve_unit_loops=True)
+            sch.unroll(sch.get_loops("summed")[-2])
         epilogue.attach_results(sch, result_count, nest.outer[-1], target)
         if self.geometry.is_static and is_small_tile(tiling.pixels, tiling.block, target):
             epilogue.vectorize_tiles(sch, result_count, bands.view[-1] % tiling.pixels)
@@ -253,6 +278,9 @@ class Contraction:
             sch.parallel(panel)  # with one tile and one block, only the panels are left to share
         elif tiling.threaded:
             share_out(sch, nest.tasks)
+        if tiling.prefetched and tiling.blocks_outermost:
+            tiles = bands.shape[-1] // tiling.pixels
+            prefetch(sch, sch.get_loops(acc)[-5], weights, tiles)
         stored = sch.get_loops(acc)[-2 if self.channels.is_flat else -3 :]
         epilogue.unroll_tile(sch, stored, dot.lanes)
         pixel_loops = register_tile.schedule(sch, dot, len(k_loops), tiling.unroll)

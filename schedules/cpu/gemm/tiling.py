@@ -5,7 +5,7 @@ The unit of cost is the time to issue one dot-product instruction.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from qcompile.schedules.core.dot import Dot
@@ -20,14 +20,16 @@ from qcompile.targets import Target
 _LATENCY = 10
 # A reduction of at most this many K blocks is unrolled completely.
 _UNROLLED_K_BLOCKS = 8
+# Where no loop is left of the reduction, LLVM spills a NEON tile with more accumulators than this.
+_UNLOOPED_ACCUMULATORS = 16
 # A reduction of at least this many K blocks is worth unrolling by four.
 _LONG_K_BLOCKS = 32
 # Registers for weights that are used once, so that a load can run ahead of its use.
 _STREAMING_REGISTERS = 2
 # The most pixels whose addresses fit the general registers, if they are not evenly spaced.
 MOST_ADDRESSES = 8
-# The cost of finding one of those addresses.
-_ADDRESSING = 8
+# The cost of finding one of those addresses, and the cost if only the last tile is uneven.
+_ADDRESSING, _CLAMPING = 8, 2
 # With this many input channels each pixel has its own cache lines, which may all map to one set.
 _ALIASING_INPUTS, _CACHE_WAYS = 32, 8
 # How many of a panel's accumulators can wait in registers for the rest of their block, and the cost
@@ -37,6 +39,8 @@ _WAITING_ACCUMULATORS, _WAITING = 16, 0.3
 _THROUGH_MEMORY = 4
 # The most registers of accumulators whose epilogue is unrolled.
 _UNROLLED_ACCUMULATORS = 36
+# With more tiles than this, it matters little that the first one waits for the weights.
+_MOST_COLD_TILES = 48
 # Bytes stored per issued instruction.
 _STORED_BYTES = 32
 # Below this cost, waking a second thread takes more time than it saves.
@@ -55,6 +59,7 @@ class Tiling:
     blocks_outermost: bool
     threaded: bool
     unroll: int = 1  # K blocks in one iteration of the reduction loop
+    prefetched: bool = False  # whether a block's tiles fetch the next block's weights
 
 
 def imbalance(tasks: int, threads: int) -> float:
@@ -111,6 +116,8 @@ def k_block_cost(dot: Dot, pixels: int, vectors: int, k_blocks: float = math.inf
     if k_blocks <= _UNROLLED_K_BLOCKS and not dot.held_words:
         # Successive tiles overlap, which hides latency, and LLVM spills the activations of many.
         return 1 + 1 / vectors / 4 + (pixels > 4) / 2
+    if k_blocks <= dot.held_words and pixels * vectors * dot.registers > _UNLOOPED_ACCUMULATORS:
+        return 1.5
     products = max(pixels * vectors, _LATENCY / dot.registers, pixels + vectors)
     products += dot.shuffles * pixels / 2
     return (products + 0.25 * pixels + 0.75 * vectors + 0.5) / (pixels * vectors)
@@ -118,11 +125,14 @@ def k_block_cost(dot: Dot, pixels: int, vectors: int, k_blocks: float = math.inf
 
 @cache
 def tilings(
-    geometry: Geometry, dot: Dot, staged: bool, target: Target, threads: int
+    geometry: Geometry, dot: Dot, staged: bool, target: Target, threads: int, spare: int = 0
 ) -> Space[Tiling]:
-    """The tilings for fixed sizes, ranked by padding, balance and traffic."""
+    """The tilings for fixed sizes, ranked by padding, balance and traffic.
+
+    Each block computes `spare` channels more than it stores.
+    """
     k_blocks = k_blocks_of(geometry, dot)
-    model = ContractionCostModel(geometry, dot, k_blocks, staged, target, threads)
+    model = ContractionCostModel(geometry, dot, k_blocks, staged, target, threads, spare)
     free = {
         "pixels": range(dot.pixels, MOST_PIXELS + 1, dot.pixels),
         "vectors": range(1, MOST_VECTORS + 1),
@@ -132,8 +142,10 @@ def tilings(
         "blocks_outermost": BOTH,
         "threaded": BOTH if threads > 1 else (),
         "unroll": [n for n in (1, 2, 4) if k_blocks % n == 0 and not dot.held_words],
+        "prefetched": BOTH,
     }
-    return Space(by_cost(model.options()), free, lambda t: t.banded or t.rows == geometry.rows)
+    ranked = [replace(each, prefetched=model.prefetches(each)) for each in by_cost(model.options())]
+    return Space(ranked, free, lambda t: t.banded or t.rows == geometry.rows)
 
 
 @dataclass(frozen=True)
@@ -144,6 +156,7 @@ class ContractionCostModel:
     staged: bool
     target: Target
     threads: int
+    spare: int = 0
 
     @property
     def weight_bytes(self) -> int:
@@ -162,6 +175,14 @@ class ContractionCostModel:
             return math.gcd(self.k_blocks, 2) if self.k_blocks > _UNROLLED_K_BLOCKS else 1
         return math.gcd(self.k_blocks, 4) if self.k_blocks >= _LONG_K_BLOCKS else 1
 
+    def prefetches(self, tiling: Tiling) -> bool:
+        """Whether the weights are likely to be cold, and are used long enough to hide the wait."""
+        tiles = math.ceil(tiling.rows * self.geometry.columns / tiling.pixels)
+        block_bytes = self.weight_bytes * tiling.block // self.geometry.outputs
+        is_large = self.weight_bytes > self.target.l2_bytes / 16
+        fits = block_bytes <= self.target.l2_bytes / 3
+        return tiling.blocks_outermost and is_large and fits and 1 < tiles <= _MOST_COLD_TILES
+
     def fetch(self, size: float) -> float:
         """The cost of bringing that many bytes from beyond a core's own caches."""
         return size / self.target.vector_bytes * 4
@@ -175,7 +196,9 @@ class ContractionCostModel:
                 # In a band of one row only the last tile can be uneven, which costs little.
                 uneven = rows > 1 and evenly_spaced % pixels > 0
                 if pixels <= MOST_ADDRESSES or not uneven:
-                    cost = pixel_cost + uneven * _ADDRESSING
+                    cost = pixel_cost + uneven * (
+                        _CLAMPING if geometry.columns == 1 else _ADDRESSING
+                    )
                     yield from self.ways_to_thread(pixels, vectors, block, rows, cost)
 
     def best_block(self, pixels: int, vectors: int) -> tuple[float, int]:
@@ -192,6 +215,8 @@ class ContractionCostModel:
             accumulating += evicting * max(0, pixels - _CACHE_WAYS)
         panel, outputs = vectors * self.dot.lanes, self.geometry.outputs
         spilling = self.spilling(pixels, vectors, block) * outputs // block
+        if self.spare and not block % panel:
+            spilling += outputs // block * vectors * self.dot.registers * accumulating
         return block_cost(outputs, block, panel, accumulating, self.target) + spilling
 
     def spilling(self, pixels: int, vectors: int, block: int) -> float:

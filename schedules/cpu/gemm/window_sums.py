@@ -1,4 +1,7 @@
-"""Each window's sum of x - zx: the zero-point correction for weights that are not centered."""
+"""Each window's sum of x - zx: the zero-point correction for weights that are not centered.
+
+A kernel of its own finds them, unless one more channel of the layer does so for less.
+"""
 
 from functools import partial
 
@@ -8,9 +11,27 @@ from qcompile.ops.registry import compute
 from qcompile.ops.rounding import centered
 from qcompile.ops.window import Window
 from qcompile.schedules.core.kernel import Kernel
+from qcompile.schedules.core.operands import Operands
 from qcompile.schedules.core.problem import Problem
 from qcompile.schedules.cpu import generic
+from qcompile.schedules.cpu.epilogue import InitialAccumulators
+from qcompile.schedules.cpu.gemm.runs import k_blocks_of
+from qcompile.schedules.cpu.gemm.tiling import MOST_VECTORS
 from qcompile.targets import Target
+
+# Up to this many K blocks, one more vector of accumulators costs less than a pass over the input.
+_FEW_K_BLOCKS = 10
+
+
+def has_summing_channel(operands: Operands, initial: InitialAccumulators) -> bool:
+    """Whether the layer is to sum its windows in a channel whose weights are 1."""
+    geometry, dot = operands.problem.geometry, operands.dot
+    if operands.centers_weights or initial.values is None or not geometry.is_static:
+        return False
+    has_spare_lane = geometry.group_outputs % dot.lanes > 0
+    # NEON's blocks are so narrow that each would grow by half.
+    is_short = not dot.held_words and k_blocks_of(geometry, dot) <= _FEW_K_BLOCKS
+    return geometry.group_outputs < MOST_VECTORS * dot.lanes and (has_spare_lane or is_short)
 
 
 def window_sums(kernel: Kernel, problem: Problem) -> relax.Expr:

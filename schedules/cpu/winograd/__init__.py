@@ -247,6 +247,8 @@ def _schedule(
     share, block = sch.split(block, [knobs.shares or 1, None])
     sch.reorder(patch_row, patch_column, share, block, tile_row, tile_column, vector, a, b, lane)
     epilogue.attach_results(sch, result_count, tile_column, target)
+    if is_static(extent_of(sch, patch_column)):
+        epilogue.vectorize_tiles(sch, result_count)
     sch.compute_at(sch.get_sblock("output_half"), vector, preserve_unit_loops=True)
     epilogue.unroll_tile(sch, sch.get_loops("output_half")[-4:], dot.lanes)
     epilogue.unroll_tile(sch, [a, b, lane], dot.lanes)
