@@ -60,15 +60,18 @@ class CandidateLibrary:
         return [array.tobytes() for array in self._streams[candidate].run().values()]
 
     def time_call(self, candidate: int, seconds: float) -> float:
-        """The median time of a call, over calls that last `seconds` in all, or over one."""
-        return float(np.median(self._streams[candidate].time(seconds, 1)))
+        """The time of a call, from calls that last `seconds` in all, or from one.
+
+        It is their lower quartile, since other processes only ever make a call slower.
+        """
+        return float(np.quantile(self._streams[candidate].time(seconds, 1), 0.25, method="lower"))
 
     def time_steps(self, candidate: int, seconds: float) -> np.ndarray:
-        """As `time_call`, but for each step."""
+        """The median time of each step, over calls that last `seconds` in all, or over one."""
         return np.asarray(np.median(self._streams[candidate].time_steps(seconds, 1), axis=0))
 
     def time_layers(self, candidate: int, seconds: float) -> np.ndarray:
-        """As `time_call`, but for each of `layers[candidate]`."""
+        """As `time_steps`, but for each of `layers[candidate]`."""
         steps = self._streams[candidate].time_steps(seconds, 1)
         ends = np.cumsum([0, *(layer.steps for layer in self.layers[candidate])])
         elapsed = np.pad(steps, ((0, 0), (1, 0))).cumsum(axis=1)

@@ -1,6 +1,6 @@
 """What is decided by timing the whole model. Each function proposes settings to a `WholeModel`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qcompile.codegen.plan.steps import step_labels
@@ -42,16 +42,16 @@ def decide_balance(whole: WholeModel, setup: TuningSetup) -> None:
     whole.challenge(title, replace(whole.settings, threads=setup.threads))
 
 
-def decide_depth_first(whole: WholeModel, setup: TuningSetup) -> None:
+def decide_depth_first(whole: WholeModel, setup: TuningSetup, kinds: Sequence[CoreKind]) -> None:
     """Times the model under each of several rules, and picks among their groups."""
-    cache = whole.settings.applied_to(setup.target).l2_bytes
+    _, cache = caches_to_try(kinds, setup.threads)[0]
     rules = [DepthFirstRule(0), DepthFirstRule(cache, 2), DepthFirstRule(cache, 32)]
     rules += [DepthFirstRule(min(cache << n >> 2, 2**30), eager=True) for n in range(5)]
     labels = [label_of(layer) for routine in whole.best.routines for layer in routine.layers]
     candidates = [replace(whole.settings, depth_first=dict.fromkeys(labels, r)) for r in rules]
     if surveyed := whole.survey(title := "depth-first tiling", candidates):
         mixed = mix_depth_first(surveyed, setup.target)
-        _try_in_turn(whole, [(f"{title}: group by group", mixed), *_best_of(surveyed, title)])
+        _try_in_turn(whole, title, {"group by group": mixed}, surveyed)
 
 
 def decide_step_threads(whole: WholeModel, setup: TuningSetup, kinds: Sequence[CoreKind]) -> None:
@@ -65,11 +65,11 @@ def decide_step_threads(whole: WholeModel, setup: TuningSetup, kinds: Sequence[C
         for threads in ("all", "one", *["fast"] * needs_slow_cores)
     ]
     if surveyed := whole.survey(title := "threads", candidates):
-        mixes = [
-            (f"{title}: where a step gains {margin - 1:.0%}", mix_step_threads(surveyed, margin))
+        mixes = {
+            f"where a step gains {margin - 1:.0%}": mix_step_threads(surveyed, margin)
             for margin in _THREAD_MARGINS
-        ]
-        _try_in_turn(whole, [*mixes, *_best_of(surveyed, title)])
+        }
+        _try_in_turn(whole, title, mixes, surveyed)
 
 
 def weigh_tasks(whole: WholeModel, tasks: Sequence[TuningTask]) -> None:
@@ -115,7 +115,7 @@ def decide_layers(
     if not candidates or not (surveyed := whole.survey(title := "layers' schedules", candidates)):
         return
     mixed = mix_layers(surveyed, tasks)
-    _try_in_turn(whole, [(f"{title}: one by one", mixed), *_best_of(surveyed, title)])
+    _try_in_turn(whole, title, {"one by one": mixed}, surveyed)
     if whole.ran_out_of_time:
         return  # the next run decides
     for task in (task for task in tasks if task.wins):
@@ -126,16 +126,21 @@ def decide_layers(
             task.confirm(win)
 
 
-def _best_of(surveyed: Sequence[SurveyedBuild], title: str) -> list[tuple[str, ModelSettings]]:
-    """The fastest of the surveyed builds as it is, if it was faster than the one in force."""
-    best = min(surveyed, key=lambda each: each.ratio)
-    return [(f"{title}: the best as a whole", best.build.settings)] * (best.ratio < 1 - LEAST_GAIN)
-
-
-def _try_in_turn(whole: WholeModel, proposals: Iterable[tuple[str, ModelSettings]]) -> None:
-    """Until one wins."""
-    tried = []
-    for title, settings in proposals:
-        if settings not in tried and whole.challenge(title, settings):
-            return
-        tried.append(settings)
+def _try_in_turn(
+    whole: WholeModel,
+    title: str,
+    mixes: Mapping[str, ModelSettings],
+    surveyed: Sequence[SurveyedBuild],
+) -> None:
+    """Tries the mixes until one wins, and last the fastest surveyed build as it is."""
+    proposals, best = dict(mixes), min(surveyed, key=lambda each: each.ratio)
+    if best.ratio < 1 - LEAST_GAIN:
+        proposals["the best as a whole"] = best.build.settings
+    tried = [whole.settings]
+    for name, settings in proposals.items():
+        if settings not in tried:
+            tried.append(settings)
+            if whole.challenge(f"{title}: {name}", settings):
+                return
+    if len(tried) == 1:
+        whole.note(title, "nothing was faster")

@@ -12,6 +12,8 @@ import numpy as np
 LOOKS = 8, 16, 32  # after so many rounds
 LEAST_GAIN = 0.005
 _FALSE_WIN_CHANCE = 0.011  # at each look, for libraries of equal speed; 13 wins of 16 pass
+# While a quarter of the rounds have a lower ratio than this, noise may be hiding a large gain.
+_PROMISING = 0.97
 
 
 def is_faster(times: np.ndarray) -> bool:
@@ -26,6 +28,6 @@ def is_settled(times: np.ndarray) -> bool:
     """Whether to stop: the first library has won, shows no promise, or has had all its rounds."""
     if len(times) not in LOOKS:
         return False
-    ratio = np.median(times[:, :1] / times[:, 1:], axis=0).max()
-    hopeless = ratio >= (1 if len(times) == LOOKS[0] else 1 - LEAST_GAIN)
+    low, median = np.quantile(times[:, :1] / times[:, 1:], [0.25, 0.5], axis=0).max(axis=1)
+    hopeless = median >= (1 if len(times) == LOOKS[0] else 1 - LEAST_GAIN) and low > _PROMISING
     return is_faster(times) or bool(hopeless) or len(times) == LOOKS[-1]

@@ -156,6 +156,8 @@ class _Run:
         if own := model_record(self.known, key, setup.threads):
             threads = own.settings.threads or setup.compile_threads
             whole.resume(replace(own.settings, threads=threads), own=True)
+            if whole.ran_out_of_time:  # nothing may replace settings that it has not beaten
+                return None
         else:
             wins = choices_for(self.known, target.name, setup.threads)
             workloads = {workload_of(group) for group in _groups(self._fused()) if wins}
@@ -168,7 +170,7 @@ class _Run:
         """The caches go first, since they gain the most where a profile is wrong."""
         if not isinstance(self.setup.target, Gpu):
             decisions.decide_caches(whole, self.setup, self.kinds)
-            decisions.decide_depth_first(whole, self.setup)
+            decisions.decide_depth_first(whole, self.setup, self.kinds)
             decisions.decide_step_threads(whole, self.setup, self.kinds)
             decisions.decide_balance(whole, self.setup)
 

@@ -69,12 +69,12 @@ class WholeModel:
             return False
         rivals = [self._default] if self.best is self._default else [self.best, self._default]
         if not self._has_time([settings], self._timer.comparison_seconds(1 + len(rivals))):
-            return self._note(title, _NO_TIME)
+            return self.note(title, _NO_TIME)
         build = None
         try:
             build = self._builds.library(settings)
             if filecmp.cmp(build.path, self.best.path, shallow=False):
-                return self._note(title, "the same library")
+                return self.note(title, "the same library")
             return self._decide(title, build, self._timer.compare([build, *rivals]), proven)
         except (BuildFailedError, InternalCompileError) as error:
             return self._fail(title, error)
@@ -90,14 +90,14 @@ class WholeModel:
         """
         everyone = [self.settings, *candidates]
         if not self._has_time(everyone, self._timer.survey_seconds(len(everyone))):
-            self._note(title, _NO_TIME)
+            self.note(title, _NO_TIME)
             return []
         try:
             builds = self._builds.joint_library(everyone) if candidates else [self.best]
             plans = [_steps_of(build) for build in builds]
             distinct = [n for n, plan in enumerate(plans) if plans.index(plan) == n]
             if candidates and len(distinct) == 1:
-                self._note(title, "the same library")
+                self.note(title, "the same library")
                 return []
             return self._timer.survey(builds, distinct)
         except (BuildFailedError, InternalCompileError) as error:
@@ -120,7 +120,7 @@ class WholeModel:
     def _decide(self, title: str, build: ModelBuild, times: np.ndarray, proven: bool) -> bool:
         """`times` has columns for the build, for the one in force, and last for the default."""
         if len(times) < LOOKS[0]:
-            return self._note(title, _NO_TIME)
+            return self.note(title, _NO_TIME)
         ratio = float(np.median(times[:, 0] / times[:, 1]))
         won = ratio < 1 if proven else is_faster(times)
         # The settings in force are measured anew here, and may turn out to be slower after all.
@@ -128,14 +128,14 @@ class WholeModel:
             self.best = self._default
             self.default_seconds = self.seconds = float(np.median(times[:, 2]))
             self._record()
-            return self._note(title, "no clear gain, and what was kept is withdrawn", 1 / ratio)
+            return self.note(title, "no clear gain, and what was kept is withdrawn", 1 / ratio)
         if won or self.best is self._default:
             self.default_seconds = self.seconds = float(np.median(times[:, -1]))
         if won:
             self.seconds *= float(np.median(times[:, 0] / times[:, -1]))
             self.best = build
             self._record()
-        self._note(title, "kept" if won else "no clear gain", 1 / ratio)
+        self.note(title, "kept" if won else "no clear gain", 1 / ratio)
         return won
 
     def _record(self) -> None:
@@ -150,9 +150,10 @@ class WholeModel:
     def _fail(self, title: str, error: Exception) -> bool:
         if self._clock.stopped:  # the error is Ctrl-C, as it comes out of TVM
             raise error
-        return self._note(title, f"failed: {first_line(error)}")
+        return self.note(title, f"failed: {first_line(error)}")
 
-    def _note(self, title: str, verdict: str, speedup: float | None = None) -> bool:
+    def note(self, title: str, verdict: str, speedup: float | None = None) -> bool:
+        """Adds a line to the report. Returns False, for a challenge that has not won."""
         self.trials.append(ModelTrial(title, verdict, speedup))
         return False
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,6 +87,18 @@ def test_a_bad_line_is_skipped_with_a_warning(file, damaged, caplog):
 def test_a_file_that_follows_a_torn_one_loses_nothing(file, cut, whole):
     records = read_records(file(line()[:-cut], line(threads=1)))
     assert (len(records), records[-1].threads) == (whole, 1)
+
+
+def test_a_file_of_the_first_release_loads_whole(model, tmp_path, caplog):
+    """Its `append_record` wrote these lines, one with each outcome."""
+    path = Path(__file__).with_name("records_v1.jsonl")
+    stored = [*map(json.loads, path.read_text().splitlines())]
+    written = [json.loads(record.as_line()) for record in read_records(path)]
+    assert [each | {"format_version": 1} for each in written] == stored
+    assert {each["outcome"] for each in stored} == {*Outcome} - {Outcome.FASTER}
+    assert not caplog.messages
+    report = qcompile.compile(model, tmp_path / "m.so", target="x86-64-avx2", records=path)
+    assert (report.records.used, report.records.unfit) == (2, 0)
 
 
 def test_appending_ends_a_torn_line(file):
