@@ -66,6 +66,7 @@ def surveyed(build, slow):
     return SurveyedBuild(build, 1, [np.array([1 + (label in slow) for label in labels], float)])
 
 
+@pytest.mark.slow
 def test_groups_and_threads_are_picked_one_by_one(chain, tmp_path):
     builds, plain = builds_of(chain, tmp_path), ModelSettings(threads=2, l2_bytes=2**30)
     (untiled,) = builds.joint_library([plain])
@@ -191,6 +192,7 @@ def test_float_winograd_has_no_alternative_since_its_bits_differ():
     assert list(task.spaces) == ["winograd"]
 
 
+@pytest.mark.slow
 def test_a_layer_takes_the_instruction_that_its_record_names(model, records, tmp_path):
     other = next(x for x in find_target("host").instructions[::-1] if "maddubs" not in x)
     records.write_text(line(template=f"contraction:{other}", knobs={}))
