@@ -14,7 +14,7 @@ from qcompile.schedules.core.knobs import Choice, Choices, UnfitError
 from qcompile.schedules.core.layouts import digest_of
 from qcompile.schedules.core.problem import problem_of
 from qcompile.schedules.core.workload import workload_of
-from qcompile.schedules.cpu import attention, depthwise, generic, winograd
+from qcompile.schedules.cpu import attention, depthwise, generic, views, winograd
 from qcompile.schedules.cpu.attention import append
 from qcompile.schedules.cpu.blockwise import activations, matmul
 from qcompile.schedules.cpu.depthwise import sliding
@@ -49,6 +49,7 @@ TEMPLATES = {
     "resized_argmax": resized_argmax.lower,
     "attention": attention.lower,
     "append": append.lower,
+    "views": views.lower,
 }
 
 RULES = {

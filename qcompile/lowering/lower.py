@@ -76,7 +76,7 @@ def lower_groups(
             if isinstance(value, relax.TupleGetItem):
                 lowered[var] = operands[0][value.index]
             elif isinstance(value, relax.Call) and isinstance(value.op, ir.GlobalVar):
-                noted = layers if var in varying else []
+                noted = layers if var in varying else None
                 with internal_errors("scheduling", var.name):
                     lowered[var] = lowerings.lower(module[value.op], operands, noted)
             elif isinstance(value, relax.Call):
@@ -99,16 +99,18 @@ class _Lowerings:
         self._known: dict[Hashable, tuple[relax.Function, Layer]] = {}
 
     def lower(
-        self, function: relax.Function, arguments: list[relax.Expr], layers: list[Layer]
+        self, function: relax.Function, arguments: list[relax.Expr], layers: list[Layer] | None
     ) -> list[relax.Expr]:
+        """Appends to `layers`, which is None for a group that runs at load."""
         results = results_of(function)
         if not math.prod(shape_of(results[0])):
             return [constant(np.empty(shape_of(result), dtype_of(result))) for result in results]
         # TVM takes functions to be equal if they differ only in their shape variables.
         shapes = tuple(map(shape_of, arguments))
-        key = tvm_ffi.StructuralKey(function), shapes, tuple(map(_content, arguments))
+        in_call, layers = layers is not None, [] if layers is None else layers
+        key = tvm_ffi.StructuralKey(function), shapes, tuple(map(_content, arguments)), in_call
         if key not in self._known:
-            self._known[key] = self._outlined(function, arguments)
+            self._known[key] = self._outlined(function, arguments, in_call)
         calls, layer = self._known[key]
         layers.append(replace(layer, tensor=results[0].name, repetitions=self.repetitions))
         values = dict(
@@ -122,10 +124,10 @@ class _Lowerings:
         return [values.get(result, result) for result in results_of(calls)]
 
     def _outlined(
-        self, function: relax.Function, arguments: list[relax.Expr]
+        self, function: relax.Function, arguments: list[relax.Expr], in_call: bool
     ) -> tuple[relax.Function, Layer]:
         """The group's kernel calls, as a function of the arguments that are not literal."""
-        program = replace(self._program, builder=GraphBuilder())
+        program = replace(self._program, builder=GraphBuilder(), in_call=in_call)
         inner = [
             program.builder.input(x.name, shape_of(x), dtype_of(x))
             if isinstance(x, relax.Var)

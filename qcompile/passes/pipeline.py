@@ -29,6 +29,7 @@ from qcompile.passes.idle_fake_quants import remove_idle_fake_quants
 from qcompile.passes.int16_operands import split_int16_operands
 from qcompile.passes.integer_products import integer_products
 from qcompile.passes.integer_sums import integer_sums
+from qcompile.passes.join_slices import join_slices
 from qcompile.passes.requantization import requantize_sums
 from qcompile.passes.rewrite import Refusal
 from qcompile.passes.round_trips import remove_round_trips
@@ -93,6 +94,7 @@ def optimize(
         fold_frames(),
         separate_pools(),
         hoist_argmax(),
+        join_slices(),
         permute_flattened_weights(),
         merge_common_subexpressions(),
         fold_constants(),

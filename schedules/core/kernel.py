@@ -54,6 +54,7 @@ class Program:
     knobs: Mapping[str, Value] | None = None  # set when a record or a trial dictates the knobs
     layouts: SharedLayouts | None = None  # set when the library has several variants
     layout: WeightLayout | None = None  # set when another variant has packed the group's weights
+    in_call: bool = False  # set for a group that runs in each call, and not at load
     functions: dict[ir.GlobalVar, tirx.PrimFunc] = field(default_factory=dict)
     _known: dict[Hashable, list[tuple[tirx.PrimFunc, ir.GlobalVar]]] = field(default_factory=dict)
 

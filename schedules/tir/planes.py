@@ -66,6 +66,10 @@ def vectorize(sch: s_tir.Schedule, rows: LoopRV, lanes: int) -> None:
     sch.annotate(rows, _MARK, lanes)
 
 
+def is_marked(loop: tirx.For) -> bool:
+    return _MARK in loop.annotations
+
+
 @tirx.transform.prim_func_pass(opt_level=0, name="SplitIntoPlanes")
 def split_into_planes(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
     def replace(loop: tirx.For) -> tirx.Stmt:

@@ -56,6 +56,11 @@ def vectorize(
         sch.annotate(loop, _CUTS, extents_as_text(positions))
 
 
+def runs_on(loop: tirx.For) -> bool:
+    """Whether the loop is marked to be merged with those inside it."""
+    return _RUNS_ON in loop.annotations
+
+
 @tirx.transform.prim_func_pass(opt_level=0, name="CutIntoStrips")
 def cut_into_strips(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
     """Runs once blocks are lowered. Without it, marked loops are plain scalar ones."""

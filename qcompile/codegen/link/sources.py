@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from string import Template
 
@@ -16,7 +16,7 @@ from qcompile.codegen.plan.calls import BlockCopy, NestedRoutine
 from qcompile.codegen.plan.depth_first import DepthFirstGroup
 from qcompile.codegen.plan.memory import Block
 from qcompile.codegen.plan.program import TargetProgram, Variant
-from qcompile.codegen.plan.sizes import SizeTable
+from qcompile.codegen.plan.sizes import SizeOperation, SizeTable
 from qcompile.codegen.plan.steps import Plan, Routine, Step
 from qcompile.errors import CompileError
 from qcompile.graph import Extent, Shape, dims
@@ -246,10 +246,17 @@ def _step(step: Step, variant: Variant | None, sizes: SizeTable) -> str:
         return "\n    " + braces(f".nested = {_nested(*step.nests, variant, sizes)}")
     if not step.launch.symbol:
         return "{0}"
-    places = counted("qc_place", [place(block) for block in step.blocks])
+    starts = (_moved(block, step.offsets.get(n, 0), sizes) for n, block in enumerate(step.blocks))
+    places = counted("qc_place", [place(block) for block in starts])
     launch, group = step.launch, _depth_first(step.group) if step.group else "NULL"
     extent = sizes.reference(launch.extent)
     return "\n    " + braces(launch.symbol, extent, launch.round, int(step.threads), places, group)
+
+
+def _moved(block: Block, offset: int, sizes: SizeTable) -> Block:
+    if block.slot is None or not offset:
+        return replace(block, offset=block.offset + offset)
+    return replace(block, slot=sizes.combine(SizeOperation.ADD, [block.slot, sizes.slot(offset)]))
 
 
 def _depth_first(group: DepthFirstGroup) -> str:

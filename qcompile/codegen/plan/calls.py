@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from qcompile.codegen.plan.memory import Block
@@ -12,12 +12,21 @@ from qcompile.layers import Layer
 
 
 @dataclass(frozen=True)
+class BlockView:
+    """The part of a block that one argument of a kernel is."""
+
+    offset: int
+    stride: int  # the bytes of the block's rows, if it has a part of each; otherwise 0
+
+
+@dataclass(frozen=True)
 class Call:
     layer: Layer  # one object for all of the layer's calls
     kernel: int
     inputs: tuple[Block, ...]
     outputs: tuple[Block, ...]
     sizes: tuple[Extent, ...] = ()  # that its kernel depends on
+    views: Mapping[int, BlockView] = field(default_factory=dict)  # by their position in `blocks`
 
     @property
     def blocks(self) -> tuple[Block, ...]:

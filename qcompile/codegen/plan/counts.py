@@ -28,41 +28,50 @@ def with_bindings(work: CallList) -> tuple[list[Call | NestedRoutine], dict[int,
         return work.calls, {}
     ordered: list[Call | NestedRoutine] = []
     bindings: dict[int, list[Binding]] = defaultdict(list)
-    writers = {block: call for call in work.calls for block in call.outputs}  # the last of each
-    unwritten = set(writers)
+    pending = _writers_of(work)  # those that have not run yet
     unbound = {count.variable for count in work.counts}
 
     def bind_what_is_counted() -> None:
         for count, block in work.counts.items():
-            if count.variable in unbound and block not in unwritten:
+            if count.variable in unbound and not pending[block]:
                 unbound.remove(count.variable)
                 due = [c for c in work.conditions if _completes(count.variable, c, unbound)]
                 bindings[len(ordered)].append(Binding(count, block, due))
 
-    def is_ready(call: Call | NestedRoutine) -> bool:
-        return unwritten.isdisjoint(call.inputs) and unbound.isdisjoint(variables_of(*call.sizes))
+    def is_ready(position: int) -> bool:
+        call = work.calls[position]
+        written = all(n >= position for block in call.inputs for n in pending[block])
+        return written and unbound.isdisjoint(variables_of(*call.sizes))
 
     bind_what_is_counted()
     waiting = _checked_counts_first(work)
     while waiting:
-        ordered.append(waiting.pop(next(n for n, call in enumerate(waiting) if is_ready(call))))
-        unwritten.difference_update(y for y in ordered[-1].outputs if writers[y] is ordered[-1])
+        waiting.remove(position := next(filter(is_ready, waiting)))
+        ordered.append(work.calls[position])
+        for block in ordered[-1].outputs:
+            pending[block].remove(position)
         bind_what_is_counted()
     return ordered, bindings
 
 
-def _checked_counts_first(work: CallList) -> list[Call | NestedRoutine]:
-    """The calls, starting with those that compute the counts which conditions are about.
+def _writers_of(work: CallList) -> dict[Block, list[int]]:
+    """The positions of the calls that write each block. Those of a concat each write a part."""
+    writers = defaultdict(list)
+    for position, call in enumerate(work.calls):
+        for block in call.outputs:
+            writers[block].append(position)
+    return writers
+
+
+def _checked_counts_first(work: CallList) -> list[int]:
+    """The calls' positions, starting with those that compute the counts which conditions are about.
 
     A kernel may rely on such a condition without depending on the count: reshapes from [4] to
     [count] and on to [n] merge into one, whose reader takes n elements.
     """
     checked = variables_of(*(side for x in work.conditions for side in (x.left, x.right)))
     counts = {count.variable: block for count, block in work.counts.items()}
-    writers: dict[Block, list[int]] = defaultdict(list)
-    for position, call in enumerate(work.calls):
-        for block in call.outputs:
-            writers[block].append(position)
+    writers = _writers_of(work)
     ranks: dict[int, int] = {}  # by a call's position, the first count that needs it
     for rank, (variable, block) in enumerate(counts.items()):
         pending = writers[block].copy() if variable in checked else []
@@ -71,8 +80,7 @@ def _checked_counts_first(work: CallList) -> list[Call | NestedRoutine]:
                 ranks[position], call = rank, work.calls[position]
                 sizes = (counts[each] for each in variables_of(*call.sizes) if each in counts)
                 pending += (n for needed in (*call.inputs, *sizes) for n in writers[needed])
-    order = sorted(range(len(work.calls)), key=lambda n: ranks.get(n, len(counts)))
-    return [work.calls[position] for position in order]
+    return sorted(range(len(work.calls)), key=lambda n: ranks.get(n, len(counts)))
 
 
 def _completes(

@@ -98,14 +98,14 @@ class DepthFirstPlanner:
             if not private or not all(start < last_use[block] <= end for block in results):
                 return
             has_large_tensor |= any(block.size > _room(rule) // 2 for block in results)
-            if has_large_tensor:
+            if has_large_tensor and _owns_its_results(calls, start, end):
                 yield start
 
     def _fitted(self, calls: Sequence[Call], rule: DepthFirstRule) -> DepthFirstGroup | None:
         """The group with the fewest tasks that balance the threads and fit the cache, if any."""
         if any(call.sizes for call in calls):
             return None
-        spans = [self._footprints(call.kernel) for call in calls]
+        spans = [_in_blocks(call, self._footprints(call.kernel)) for call in calls]
         if not all(spans):
             return None
         constant = MemorySpace.CONSTANTS, MemorySpace.PACKED
@@ -151,6 +151,25 @@ def kernel_footprints(
 def _room(rule: DepthFirstRule) -> int:
     """Line buffers and weights leave half of the cache to the group's inputs and outputs."""
     return rule.cache_bytes // 2
+
+
+def _owns_its_results(calls: Sequence[Call], start: int, end: int) -> bool:
+    """Whether the group writes all parts of each concat within it, and views them row by row."""
+    within = {block for call in calls[start:end] for block in call.outputs}
+    viewed = [(call.blocks[n], x) for call in calls[start : end + 1] for n, x in call.views.items()]
+    if not (own := [view for block, view in viewed if block in within]):
+        return True
+    earlier = (block for call in calls[:start] for block in call.outputs)
+    return all(view.stride for view in own) and within.isdisjoint(earlier)
+
+
+def _in_blocks(call: Call, spans: list[Span]) -> list[Span]:
+    """The footprints of views, widened to the whole rows of their blocks."""
+    strides = (call.views[n].stride or 1 if n in call.views else 1 for n in range(len(spans)))
+    return [
+        Span(span.low // stride * stride, (span.high // stride + 1) * stride - 1)
+        for span, stride in zip(spans, strides, strict=True)
+    ]
 
 
 def _cost(call: Call) -> float:

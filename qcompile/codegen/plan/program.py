@@ -14,7 +14,8 @@ from qcompile import graph
 from qcompile.codegen.plan.calls import BlockCopy, Call, CallList, simultaneous
 from qcompile.codegen.plan.carried import CarriedCell
 from qcompile.codegen.plan.memory import Block, MemorySpace
-from qcompile.codegen.plan.reading import FunctionReader, bytes_of
+from qcompile.codegen.plan.reading import FunctionReader
+from qcompile.codegen.plan.views import bytes_of
 from qcompile.graph import dims
 from qcompile.graph.dims import SizeVariable
 from qcompile.layers import Layer

@@ -1,18 +1,17 @@
 """Reads a lowered function, with the bodies of its branches and loops, into a list of calls."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from qcompile import graph
 from qcompile.codegen.plan.calls import BlockCopy, Call, CallList, NestedRoutine, simultaneous
 from qcompile.codegen.plan.memory import Block, MemorySpace
+from qcompile.codegen.plan.views import Origin, TensorViews, bytes_of, tensor_types
 from qcompile.graph import Extent, dims
 from qcompile.graph.bodies import IF, RESULT, SCAN, WHILE, bodies_of
 from qcompile.graph.signature import SizeCondition
@@ -20,6 +19,7 @@ from qcompile.graph.tensors import shape_in
 from qcompile.layers import Layer
 from qcompile.lowering.layer_facts import layers_of
 from qcompile.schedules.cpu.attention.append import IN_PLACE
+from qcompile.schedules.cpu.views import CONCAT, SLICE
 from qcompile.schedules.tir.sizes import sizes_of
 
 
@@ -63,9 +63,14 @@ class FunctionReader:
         for var, value in self._bindings.items():
             if graph.op_name(value) == RESULT:
                 self._read[value.args[0]][int(value.attrs["index"])] = bytes_of(var.ty)
-        layers = layers_of(function)
+        end = len(results) - len(signature.states)
+        counts = slice(end - len(signature.counts), end)
+        self._views = TensorViews(module, function, self._origin, results[counts])
+        layers = _with_reasons(layers_of(function), self._views.reasons)
         for var, value in self._bindings.items():
-            if graph.op_name(value) == "relax.call_tir":
+            if var in self._views.elided or graph.op_name(value) in (CONCAT, SLICE):
+                self._values[var] = [self._home_block((var, 0))]
+            elif graph.op_name(value) == "relax.call_tir":
                 self._values[var] = self._call(var, value, layers.get(var) or Layer(var.name))
             elif graph.op_name(value) == IF:
                 self._values[var] = self._branch(var, value)
@@ -74,10 +79,7 @@ class FunctionReader:
             else:
                 self._values[var] = self._blocks_of(value)
         self.results = [(self._blocks_of(y)[0], bytes_of(y.ty)) for y in results]
-        end = len(results) - len(signature.states)
-        counted = zip(
-            signature.counts, self.results[end - len(signature.counts) : end], strict=True
-        )
+        counted = zip(signature.counts, self.results[counts], strict=True)
         self.work.counts = {count: block for count, (block, _) in counted}
 
     def stays_within(self, written: Extent, result: Extent) -> bool:
@@ -103,7 +105,7 @@ class FunctionReader:
             raise ValueError(f"{expr.op} was not lowered to a kernel")
         return self._values[expr]
 
-    def _origin(self, tensor: relax.Expr) -> tuple[relax.Expr, int]:
+    def _origin(self, tensor: relax.Expr) -> Origin:
         """The binding that writes a tensor's block, and which of its results that is."""
         value = self._bindings.get(tensor, tensor)
         if isinstance(value, relax.TupleGetItem):
@@ -118,18 +120,30 @@ class FunctionReader:
         block, result = self._destinations.get((var, index), (None, 0))
         return block if block and self.stays_within(size, result) else Block(size)
 
+    def _home_block(self, origin: Origin) -> Block:
+        """The block of a concat, or the one that a tensor is a view of."""
+        var, index = self._views.home_of(origin) or origin
+        if var not in self._values:  # a concat, whose block its first part needs
+            self._values[var] = [self._block_for(var, 0, bytes_of(var.ty))]
+        return self._values[var][index]
+
     def _call(self, var: relax.Var, value: relax.Call, layer: Layer) -> list[Block]:
-        function, inputs = self._module[value.args[0]], tuple(self._blocks_of(value.args[1]))
-        sizes = [bytes_of(ty) for ty in _tensor_types(var)]
+        (function, views), inputs = self._views.applied(var), tuple(self._blocks_of(value.args[1]))
+        sizes = [bytes_of(ty) for ty in tensor_types(var)]
         if not any(sizes):
             return [self._shared.constant(b"") for _ in sizes]
-        call = Call(layer, self._shared.kernel(function, layer), inputs, (), sizes_of(function))
-        if not call.sizes and all(
-            block.space in (MemorySpace.CONSTANTS, MemorySpace.PACKED) for block in inputs
-        ):
+        kernel = self._shared.kernel(function, layer)
+        call = Call(layer, kernel, inputs, (), sizes_of(function), views)
+        constant = MemorySpace.CONSTANTS, MemorySpace.PACKED
+        if not call.sizes and not views and all(block.space in constant for block in inputs):
             packed = tuple(Block(size, MemorySpace.PACKED) for size in sizes)
             return list(self._shared.at_load(replace(call, outputs=packed)))
-        outputs = [self._block_for(var, n, size) for n, size in enumerate(sizes)]
+        outputs = [
+            self._home_block((var, n))
+            if len(inputs) + n in views
+            else self._block_for(var, n, size)
+            for n, size in enumerate(sizes)
+        ]
         if IN_PLACE in function.attrs:  # the block is its output; as an input it would deadlock
             call, outputs = replace(call, inputs=(Block(0), *inputs[1:])), [inputs[0]]
         self.work.calls.append(replace(call, outputs=tuple(outputs)))
@@ -191,6 +205,18 @@ class FunctionReader:
         return FunctionReader(self._shared, self._module, name, arguments, destinations)
 
 
+def _with_reasons(
+    layers: Mapping[relax.Var, Layer], reasons: Mapping[relax.Var, str]
+) -> dict[relax.Var, Layer]:
+    """The layer of each binding, with the reasons why any of its copies remain."""
+    noted = {id(layer): layer for layer in layers.values()}
+    for var in (var for var in reasons if var in layers):
+        layer = noted[id(layers[var])]
+        declined = dict.fromkeys([*layer.declined, f"views: {reasons[var]}"])
+        noted[id(layers[var])] = replace(layer, declined=tuple(declined))
+    return {var: noted[id(layer)] for var, layer in layers.items()}
+
+
 def _outer_sizes(body: FunctionReader, copies: Sequence[BlockCopy]) -> tuple[Extent, ...]:
     """The variables that a body and its copies need, and that it does not count itself."""
     work = body.work
@@ -200,15 +226,11 @@ def _outer_sizes(body: FunctionReader, copies: Sequence[BlockCopy]) -> tuple[Ext
     return tuple(dims.of_factor(each) for each in dims.variables_of(*extents) if each not in own)
 
 
-def _tensor_types(var: relax.Var) -> list[relax.TensorType]:
-    return [var.ty] if isinstance(var.ty, relax.TensorType) else list(var.ty.fields)
-
-
 def nonnegative_extents(function: relax.Function) -> list[SizeCondition]:
     """The conditions that keep a tensor's extent from being negative, where ranges do not."""
     names: dict[Extent, str] = {}
     for var, _ in graph.bindings_of(function):
-        for ty in _tensor_types(var):
+        for ty in tensor_types(var):
             for extent in shape_in(ty):
                 names.setdefault(extent, var.name)
     return [
@@ -216,7 +238,3 @@ def nonnegative_extents(function: relax.Function) -> list[SizeCondition]:
         for extent, name in names.items()
         if dims.least(extent) < 0
     ]
-
-
-def bytes_of(ty: relax.TensorType) -> Extent:
-    return math.prod(shape_in(ty)) * np.dtype(str(ty.dtype)).itemsize

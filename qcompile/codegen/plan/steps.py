@@ -1,7 +1,7 @@
 """Turns kernel calls into the steps that the runtime takes, and places all their memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
 from itertools import groupby
@@ -46,6 +46,7 @@ class Step:
     launch: Launch
     blocks: tuple[Block, ...]
     layer: Layer
+    offsets: Mapping[int, int] = field(default_factory=dict, kw_only=True)  # into those blocks
     group: DepthFirstGroup | None = None  # set on a group's last step, which runs all of its steps
     binds: Binding | None = None  # set on a step that runs no stage
     nests: tuple[NestedRoutine, int] | None = None  # likewise, with the steps of its body
@@ -161,7 +162,9 @@ def _steps(call: Call, kernel: BuiltKernel, sizes: SizeTable) -> list[Step]:
     for launch in kernel.launches:
         private = [Block(size, MemorySpace.THREAD) for size in launch.private_bytes]
         place_in_a_row(private)
-        steps.append(Step(launch, (*(blocks[i] for i in launch.buffers), *private), call.layer))
+        offsets = {n: call.views[i].offset for n, i in enumerate(launch.buffers) if i in call.views}
+        own = *(blocks[i] for i in launch.buffers), *private
+        steps.append(Step(launch, own, call.layer, offsets=offsets))
     return steps
 
 

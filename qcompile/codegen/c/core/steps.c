@@ -23,10 +23,12 @@ static void run_grouped_stage(const qc_memory *memory, const qc_step *step, int 
                               qc_range range, const qc_depth_first *group, const qc_view *views) {
   void *buffers[step->buffer_count + 1];
   find_buffers(memory, step, thread, buffers);
-  for (int i = 0; i < step->buffer_count; i++)
-    for (int n = 0; step->buffers[i].space == QC_THREAD && n < group->line_buffer_count; n++)
-      if (group->line_buffers[n].offset == step->buffers[i].offset)
-        buffers[i] = (void *)((uintptr_t)buffers[i] - (uintptr_t)views[n].start);
+  for (int i = 0; i < step->buffer_count; i++) {
+    /* The line buffers lie in order after the other scratch memory. A view starts inside one. */
+    int n = step->buffers[i].space == QC_THREAD ? group->line_buffer_count - 1 : -1;
+    while (n >= 0 && group->line_buffers[n].offset > step->buffers[i].offset) n--;
+    if (n >= 0) buffers[i] = (void *)((uintptr_t)buffers[i] - (uintptr_t)views[n].start);
+  }
   step->stage(buffers, range.begin, range.end, step->round);
 }
 
