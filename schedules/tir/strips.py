@@ -30,6 +30,7 @@ from qcompile.schedules.tir.loops import power_of_two
 _LANES = "qcompile.lanes"
 _CUTS = "qcompile.cuts"
 _RUNS_ON = "qcompile.runs_on"
+_PERIOD = "qcompile.period"
 SHORT_VECTOR = 8  # lanes; a shorter vector is no quicker
 _FEWEST_RUN_TIME_LANES = 4  # of a tile, however short its loop typically is
 
@@ -61,6 +62,21 @@ def runs_on(loop: tirx.For) -> bool:
     return _RUNS_ON in loop.annotations
 
 
+def is_marked(loop: tirx.For) -> bool:
+    return _LANES in loop.annotations
+
+
+def with_period(loop: tirx.For, period: int) -> tirx.For:
+    """The marked loop, with no vector across a multiple of `period` from the start of a stretch."""
+    period = math.gcd(period, int(loop.annotations.get(_PERIOD, 0)))
+    marks = {**loop.annotations, _PERIOD: period}
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, loop.body, None, marks)
+
+
+def cuts_in(loop: tirx.For) -> list[Extent]:
+    return list(extents_in(loop.annotations.get(_CUTS, "[]")))
+
+
 @tirx.transform.prim_func_pass(opt_level=0, name="CutIntoStrips")
 def cut_into_strips(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
     """Runs once blocks are lowered. Without it, marked loops are plain scalar ones."""
@@ -76,7 +92,7 @@ def _in_strips(loop: tirx.For) -> tirx.Stmt:
         row = loop.body
         row = tirx.For(row.loop_var, row.min, row.extent, row.kind, row.body, None, marks)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, _in_strips(row))
-    strips, cuts = tirx.stmt_seq(*_strips(loop)), extents_in(loop.annotations.get(_CUTS, "[]"))
+    strips, cuts = tirx.stmt_seq(*_strips(loop)), cuts_in(loop)
     in_order = [kernel_expression(b - a) >= 0 for a, b in pairwise(cuts) if dims.least(b - a) < 0]
     if not in_order:
         return strips
@@ -98,7 +114,7 @@ def _has_gaps(loop: tirx.For) -> bool:
 
 def _stretches(loop: tirx.For) -> Iterator[tuple[Any, Any, tirx.Stmt]]:
     """The start, end and body of each part between the cuts. Fixed ends are integers."""
-    cuts, ends = extents_in(loop.annotations.get(_CUTS, "[]")), [0]
+    cuts, ends = cuts_in(loop), [0]
     for cut in cuts:
         ends.append(_clamped(kernel_expression(cut), ends[-1], loop.extent))
     fixed = dims.is_static(*cuts) and isinstance(loop.extent, tirx.IntImm)
@@ -155,18 +171,38 @@ def _strips(loop: tirx.For) -> Iterator[tirx.Stmt]:
             first = tirx.const(start, "int32") if isinstance(start, int) else start
             start, end = 0, (end - start) * _plain(body.extent)
             body, var = substitute(body.body, var, first), body.loop_var
-        vector = partial(as_vector, body, var)
-        least, greatest = _bounds(end - start)
-        if least != greatest:
-            yield from _run_time_strips(vector, start, end - start, lanes, loop.kind, repeatable)
+        cover = partial(_covering, partial(as_vector, body, var), lanes, repeatable)
+        if _PERIOD not in loop.annotations:
+            yield from cover(start, end - start, loop.kind)
             continue
-        whole, rest = divmod(int(least), lanes)
-        if whole:
-            strip = tirx.Var("strip", "int32")
-            kind = loop.kind if whole > 1 else tirx.ForKind.SERIAL
-            yield tirx.For(strip, 0, whole, kind, vector(start + strip * lanes, lanes))
-        for offset, length in _tails(0, int(least), rest, repeatable):
-            yield vector(start + offset, length)
+        period, row = int(loop.annotations[_PERIOD]), tirx.Var("row", "int32")
+        rows = (end - start) // period
+        if _bounds(rows)[1] > 0:
+            own = tirx.stmt_seq(*cover(start + row * period, period, tirx.ForKind.SERIAL))
+            yield tirx.For(row, 0, rows, loop.kind, own)
+        yield from cover(start + rows * period, (end - start) % period, tirx.ForKind.SERIAL)
+
+
+def _covering(
+    vector: Callable[[ir.Expr, int], tirx.Stmt],
+    lanes: int,
+    repeatable: bool,
+    start: Any,
+    length: Any,
+    kind: int,
+) -> Iterator[tirx.Stmt]:
+    """The vectors over `length` positions."""
+    least, greatest = _bounds(length)
+    if least != greatest:
+        yield from _run_time_strips(vector, start, length, lanes, kind, repeatable)
+        return
+    whole, rest = divmod(int(least), lanes)
+    if whole:
+        strip = tirx.Var("strip", "int32")
+        kind = kind if whole > 1 else tirx.ForKind.SERIAL
+        yield tirx.For(strip, 0, whole, kind, vector(start + strip * lanes, lanes))
+    for offset, count in _tails(0, int(least), rest, repeatable):
+        yield vector(start + offset, count)
 
 
 def _run_time_strips(

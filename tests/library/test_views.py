@@ -35,12 +35,12 @@ def added(problem, a, b):
     return problem.emit(ops.quantize(total, constant(0.13, "float32"), constant(99, "uint8")))
 
 
-def partial_block(rng, size, window=1):
+def partial_block(rng, size, window=3):
     """YOLO's block: half of the channels go through a bottleneck, and all are joined."""
     problem = Problem(rng)
     y = layer(problem, image(problem, *size, 8), 48)
     half = channels(problem, y, 24, 48)
-    inner = added(problem, half, layer(problem, layer(problem, half, 16, window), 24, 3))
+    inner = added(problem, half, layer(problem, layer(problem, half, 16, window), 24, window))
     return problem.finish(layer(problem, problem.emit(op.concat([y, inner], 3)), 16))
 
 
@@ -76,7 +76,7 @@ def test_a_copy_that_remains_has_a_reason(tmp_path):
 @pytest.mark.slow
 def test_depth_first_groups_keep_a_concat_in_a_line_buffer(tmp_path, monkeypatch):
     monkeypatch.setattr(depth_first, "_TRAFFIC", 10**5)
-    problem = partial_block(np.random.default_rng(0), (1, 120, 40))
+    problem = partial_block(np.random.default_rng(0), (1, 120, 40), window=1)
     check([problem], replace(runnable("host"), l2_bytes=2**18), tmp_path)
     ((layers,),) = read_layers(tmp_path / "model.so").values()
     assert copies(tmp_path) == []
@@ -86,7 +86,7 @@ def test_depth_first_groups_keep_a_concat_in_a_line_buffer(tmp_path, monkeypatch
 @pytest.mark.slow
 def test_views_at_run_time_sizes(tmp_path):
     def build(rng, height, width):
-        return [partial_block(rng, (1, height, width))]
+        return [partial_block(rng, (1, height, width), window) for window in (3, 5)]
 
     ranges, sizes = {"height": (1, 20), "width": (1, 30)}, [(1, 1), (20, 30), (3, 17)]
     check_sizes(build, ranges, sizes, runnable("x86-64-avx2"), tmp_path)
