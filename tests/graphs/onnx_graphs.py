@@ -42,6 +42,8 @@ class OnnxGraph(RandomGraph):
             y = self.new(x.shape, "float32", x.size)
             self.b.dequantize(x.name, *_parameters(x), outputs=y.name)
             self.record("DequantizeLinear", [x], y, 0)
+        elif isinstance(x.shape[1], int) and self.rng.random() < 0.3:
+            self.pick(_labels, _partial_block)(self, x)
 
     def real(self, x):
         """Exporters either share a DequantizeLinear or give each reader its own."""
@@ -127,7 +129,7 @@ def _real_weights(g, x, w, bias, axis):
     return g.b.dequantize(*w, axis=axis), g.b.dequantize(bias, bias_scale, axis=0)
 
 
-def convolution(g, x, depthwise=False):
+def convolution(g, x, depthwise=False, same_size=False):
     taps, dilation, depth = g.taps(), g.pick(1, 1, 1, 2), x.shape[1]
     if depthwise:
         groups, channels = depth, depth * g.pick(1, 1, 1, 2)
@@ -137,6 +139,12 @@ def convolution(g, x, depthwise=False):
     if not g.can_grow(x, channels / depth):
         return None
     size, attributes = g.window(x, taps, dilation)
+    if same_size:
+        spans = np.subtract(taps, 1) * dilation
+        size, attributes = (
+            x.shape[2:],
+            {"pads": np.ravel([spans // 2, spans - spans // 2]).tolist()},
+        )
     attributes |= {"group": groups, "dilations": [dilation] * 2}
     w, bias = g.weights(x, [channels, depth // groups, *taps], 0)
     y = g.new([x.shape[0], channels, *size], x.dtype, x.size + 2)
@@ -250,6 +258,24 @@ def concat(g, x):
     triples = [each for part in parts for each in (part.name, *_parameters(part))]
     g.b.node("com.microsoft.QLinearConcat", *_parameters(y), *triples, outputs=y.name, axis=axis)
     return g.record("QLinearConcat", parts, y, 1)
+
+
+def _partial_block(g, x):
+    """YOLO's block: some channels go through one more layer, and all are joined and mixed."""
+    if not g.can_grow(x, 150 / x.shape[1]) or not (y := convolution(g, x, same_size=True)):
+        return
+    part = g.sliced(y, 1, range(y.shape[1] // 2, y.shape[1]))
+    if inner := convolution(g, part, depthwise=g.rng.random() < 0.2, same_size=True):
+        joined = g.like(y, y.with_extent(1, y.shape[1] + inner.shape[1]))
+        convolution(g, g.op("Concat", g.pick([y, inner], [inner, y]), joined, axis=1))
+
+
+def _labels(g, x):
+    """The end of a segmentation model."""
+    if y := resize(g, x):
+        op, labels = g.pick("ArgMax", "ArgMin"), g.new(y.with_extent(1, 1), "float32", y.shape[1])
+        g.b.node("Cast", g.b.node(op, g.real(y), axis=1), to=1, outputs=labels.name)
+        g.record(op, [y], labels, 0)
 
 
 def _split(g, x):
