@@ -31,7 +31,7 @@ def needs_adjacent_rows(function: tirx.PrimFunc, argument: int, row: int) -> str
     innermost = [block for block in blocks if not _nodes_in(block.body, s_tir.SBlock)]
     loops = [loop for loop in loops if planes.is_marked(loop) or strips.is_marked(loop)]
     loops = [loop for loop in loops if _uses(buffer, loop)]
-    if not blocks or not all(block.iter_vars for block in innermost):
+    if not blocks or not _is_scheduled(function, buffer, innermost):
         return "has loops that are written by hand"
     matched = any(_uses(buffer, block.match_buffers) for block in blocks)
     if not axes:
@@ -55,6 +55,22 @@ def _nodes_in(node: Any, kind: type) -> list[Any]:
 
 def _uses(buffer: ir.Var, node: Any) -> bool:
     return any(buffer.same_as(region.source) for region in _nodes_in(node, ir.TensorRegion))
+
+
+def _is_scheduled(
+    function: tirx.PrimFunc, buffer: ir.Var, innermost: Sequence[s_tir.SBlock]
+) -> bool:
+    """Whether only a tensor expression's blocks, or instructions in their place, touch `buffer`."""
+
+    def accesses(node: Any) -> int:
+        loads = [load.source for load in _nodes_in(node, ir.TensorLoad)]
+        stores = [store.buffer for store in _nodes_in(node, tirx.BufferStore)]
+        return sum(buffer.same_as(each) for each in (*loads, *stores))
+
+    plain = [x for x in innermost if x.iter_vars and isinstance(x.body, tirx.BufferStore)]
+    matched = [x for x in innermost if _uses(buffer, x.match_buffers)]
+    only_those = len(plain) + len(matched) == len(innermost)
+    return only_those and accesses(function.body) == sum(map(accesses, plain))
 
 
 def _starts_at_rows(loop: tirx.For, buffer: ir.Var, row: int) -> bool:
