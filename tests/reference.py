@@ -458,7 +458,7 @@ OPS = {
     "qcompile.block_take": reference_blocks.block_take,
     "qcompile.sum_pool": _sum_pool,
     "qcompile.resample": _resample,
-    "qcompile.quantize": lambda x, scale, zero: _to_quantized(x / scale, zero),
+    "qcompile.quantize": lambda x, scale, zero, **_: _to_quantized(x / scale, zero),
     "qcompile.quantize_away": lambda scaled, zero: _to_quantized(_away(scaled), zero),
     "qcompile.widen_half": lambda bits, kind: bits.view(str(kind)).astype(np.float32),
     "qcompile.narrow_half": lambda x, kind: (

@@ -13,6 +13,7 @@ from qcompile.layers import Layer
 from qcompile.lowering.byte_types import prefer_bytes
 from qcompile.lowering.float_conversions import avoid_conversions
 from qcompile.lowering.fuse import fuse_cpu_groups, fuse_groups
+from qcompile.lowering.input_divisions import avoid_input_divisions
 from qcompile.lowering.layer_facts import SETTINGS
 from qcompile.lowering.lower import lower_groups
 from qcompile.passes.short_roundings import shorten_roundings
@@ -70,4 +71,6 @@ def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
     graph = shorten_roundings()(prefer_bytes(best_byte_type(target))(graph))
     if isinstance(target, Gpu):
         return fuse_groups(graph)
+    if target.architecture == "aarch64" or "fma" in target.requires:
+        graph = avoid_input_divisions()(graph)
     return fuse_cpu_groups(avoid_conversions(target)(graph))

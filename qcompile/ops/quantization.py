@@ -83,7 +83,9 @@ def _check_parameters(data: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> 
     expect_broadcast("the zero point", zero, shape_of(data))
 
 
-def _quantize_type(x: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> tuple[Shape, str]:
+def _quantize_type(
+    x: relax.Expr, scale: relax.Expr, zero: relax.Expr, **_: object
+) -> tuple[Shape, str]:
     expect_dtype("the input", x, "float32")
     expect_dtype("the zero point", zero, *QUANTIZED_TYPES)
     _check_parameters(x, scale, zero)

@@ -125,9 +125,20 @@ def to_quantized(scaled: ir.Expr, zero: ir.Expr) -> ir.Expr:
     return saturate(nearest_int32(scaled) + zero.astype("int32"), scalar_type(zero))
 
 
-def quantize(x: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
-    """even(x / scale) + zero: a true division, since a reciprocal would round otherwise."""
-    return to_quantized(x / scale, zero)
+def quantize(
+    x: ir.Expr, scale: ir.Expr, zero: ir.Expr, high: float = 0.0, low: float = 0.0
+) -> ir.Expr:
+    """even(x / scale) + zero: a true division, since a reciprocal would round otherwise.
+
+    `high` and `low` are two parts of the reciprocal, if those are proven to give the same result.
+    """
+    if not high:
+        return to_quantized(x / scale, zero)
+
+    def quotient(v: ir.Expr) -> ir.Expr:
+        return tirx.call_llvm_pure_intrin("float32", "llvm.fma", v, f32(high), v * f32(low))
+
+    return to_quantized(let(x, quotient), zero)
 
 
 def quantize_away(scaled: ir.Expr, zero: ir.Expr) -> ir.Expr:

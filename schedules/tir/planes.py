@@ -8,7 +8,8 @@
 So a reduction along such rows keeps its order, and a permutation is only a split or an interleave.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import tvm
@@ -16,6 +17,8 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV
 
+from qcompile.graph import dims
+from qcompile.ops.registry import extents
 from qcompile.schedules.tir.accesses import (
     Access,
     accesses_of,
@@ -24,6 +27,7 @@ from qcompile.schedules.tir.accesses import (
     variables_in,
 )
 from qcompile.schedules.tir.loops import power_of_two
+from qcompile.schedules.tir.prefetch import hint
 from qcompile.schedules.tir.strips import (
     as_vector,
     least_extent,
@@ -40,6 +44,9 @@ FEWEST_ROWS = 8
 # LLVM has good shuffles for up to this many interleaved planes. More go through square tiles.
 FEW_PLANES = 4
 _TILED_LANES = 16
+# The hardware's prefetcher stops at the end of each page, in each plane of a large image. So where
+# a strip reads several cache lines of a plane, it fetches those of the next page.
+_LINE_BYTES, _PAGE_BYTES, _LARGE_BYTES = 64, 4096, 2**18
 
 
 def columns_of(body: s_tir.SBlock, axis: int) -> list[int] | None:
@@ -108,7 +115,7 @@ def _in_strips(loop: tirx.For) -> tirx.Stmt:
         written.add(old.buffer)
         buffer, index = place(Access(old.buffer, list(old.indices)))
         new = substitute(tirx.BufferStore(buffer, old.value, index), row, start + lane)
-        return as_vector(new, lane, 0, lanes)
+        return tirx.stmt_seq(*_prefetches(old, row, start, lanes), as_vector(new, lane, 0, lanes))
 
     body = tvm_ffi.structural_map(loop.body, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
     before, after = [tirx.AllocBuffer(tile.planes) for tile in tiles.values()], [body]
@@ -122,6 +129,21 @@ def _in_strips(loop: tirx.For) -> tirx.Stmt:
         plain = tirx.For(row, 0, tirx.min(rows, lanes), tirx.ForKind.SERIAL, one_by_one(loop.body))
         tiled = tirx.IfThenElse(rows >= lanes, tiled, plain)
     return tirx.For(strip, 0, (rows + lanes - 1) // lanes, loop.kind, tiled)
+
+
+def _prefetches(
+    store: tirx.BufferStore, row: ir.Var, start: ir.Expr, lanes: int
+) -> Iterator[tirx.Stmt]:
+    for access in accesses_of(store):
+        size, along_last = access.buffer.dtype.bits // 8, access.depth(row) == len(access.indices)
+        is_large = dims.typical(math.prod(extents(access.buffer))) * size >= _LARGE_BYTES
+        is_plane = (
+            along_last and access.stride(row) == 1 and not access.buffer.same_as(store.buffer)
+        )
+        if is_large and is_plane and lanes * size > _LINE_BYTES:
+            *leading, last = (substitute(index, row, start) for index in access.indices)
+            for ahead in range(_PAGE_BYTES, _PAGE_BYTES + lanes * size, _LINE_BYTES):
+                yield hint(access.buffer, *leading, last + ahead // size)
 
 
 @dataclass(frozen=True, eq=False)
