@@ -12,7 +12,7 @@
 
 #include "emulator/emulator.h"
 
-enum { PAGE = 4096, MOST_BUFFERS = 64 };
+enum { PAGE = 4096, MOST_BUFFERS = 1024 };
 
 static long setting(const char *name, long otherwise) {
   return getenv(name) ? atol(getenv(name)) : otherwise;
@@ -136,6 +136,7 @@ int cuMemAlloc_v2(char **address, size_t bytes) {
   mprotect(mapping, mapped + PAGE, PROT_NONE);
   *address = mapping + mapped - aligned;
   pthread_mutex_lock(&lock);
+  assert(buffer_with(NULL, 0) && "more than MOST_BUFFERS allocations at once");
   *buffer_with(NULL, 0) = (struct buffer){mapping, *address, mapped, bytes, calloc(bytes, 1)};
   pthread_mutex_unlock(&lock);
   return objects++, 0;
