@@ -96,6 +96,7 @@ for feeds in arguments[1]:
     assert gpu.evaluate(code, str(report.library), calls) == [0, 0, 0, 0, 1, 2, 3, 4, 4]
 
 
+@pytest.mark.slow
 def test_windows_that_shorten_several_run_time_extents(check):
     """Their loops have extents such as n * (h - 2), which TVM cannot fuse."""
     graph, zero = GraphBuilder(), constant(1, "int8")
