@@ -6,11 +6,14 @@ from qcompile import ops
 from qcompile.graph import constant, dims, shape_of
 from qcompile.lowering.pipeline import lower
 from qcompile.passes.hoist_argmax import hoist_argmax
+from qcompile.schedules.cpu.reductions import strip_ranking
+from qcompile.schedules.cpu.reductions.contenders import find_contenders
 from qcompile.targets import find_target
 from tests.ops.problems import Problem
 from tests.passes.graphs import checked, run_time_ops
 from tests.schedules.harness import check, check_sizes, runnable
 from tests.schedules.layers import of_arrays, real
+from tests.tiers import tiered
 
 RNG = np.random.default_rng(0)
 WIDTHS = "x86-64-avx512vnni", "aarch64-neon", "armv7"
@@ -40,6 +43,35 @@ def segmentation(shape, rows, classes, position, ending, *, taps=2, keepdims=Fal
         resized(RNG, x, rows, 23, taps, "int32" if source == "integers" else "float32")
     )
     return problem.finish(op.astype(position(ending(y), classes, keepdims), "int32"))
+
+
+def regions(position, zero):
+    """A linear resize of logits with clear winners, near ties, saturation and special values."""
+    x = RNG.normal(size=(9, 100, 6)).astype(np.float32) * SCALE / 4
+    x[:4, :, 4] += 2 if position is op.argmax else -2
+    x[:2, 40:70, 2] = x[:2, 40:70, 4] + RNG.normal(size=(2, 30)) * SCALE
+    x[2:, 70:] *= 5000
+    x[6:, 32:64] -= 100
+    x[:4, 16, 1], x[1, 90, 5], x[2, 75, 4] = np.nan, np.inf, -np.inf
+    at = np.arange(131) / 16.3
+    sources, weights = at[:, None] + [0, 1], np.stack([1 - at % 1, at % 1], 1)
+
+    def labels(x):
+        y = ops.resample(x, constant(sources, "int32"), constant(weights, "float32"), axis=0)
+        return position(y if zero is None else quantized(y, zero), 2)
+
+    return of_arrays(labels, x)
+
+
+@pytest.mark.parametrize("target", tiered(["x86-64-avx2", *WIDTHS], ["x86-64-avx2"]))
+def test_classes_that_cannot_win_are_skipped(target, tmp_path, monkeypatch):
+    searches = []
+    monkeypatch.setattr(
+        strip_ranking, "find_contenders", lambda *a: searches.append(a) or find_contenders(*a)
+    )
+    problems = [regions(f, zero) for f in (op.argmax, op.argmin) for zero in (None, np.int8(5))]
+    check(problems, runnable(target), tmp_path)
+    assert len(searches) == len(problems)
 
 
 def cases():

@@ -3,6 +3,7 @@
     for each strip of columns:                                             threads
         copy the strip of the input, with a plane for each class
         for each band of output rows:
+            leave out the classes that cannot be the best there, if bounds can tell
             for each row and class: interpolate, and keep the best value
             for each row and class, last to first: note the class where it ties with the best
 
@@ -11,10 +12,10 @@ chain of dependent instructions, so it runs on a whole band, whose rows the CPU 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 from tvm import ir, relax, tirx
 from tvm.script.ir_builder import tirx as T
@@ -29,6 +30,12 @@ from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Kernel, Program
 from qcompile.schedules.cpu import generic
 from qcompile.schedules.cpu.blockwise.statements import Buffers, across_lanes, written_by
+from qcompile.schedules.cpu.reductions.contenders import (
+    BAND,
+    Contenders,
+    band_inputs,
+    find_contenders,
+)
 from qcompile.schedules.cpu.reductions.quantized_ties import QuantizedTies, ties_of
 from qcompile.schedules.tir.loops import power_of_two, unravel
 from qcompile.schedules.tir.transposes import transposing
@@ -78,6 +85,9 @@ class StripRanking:
         kernel = group.kernel(self.program, "ranking")
         tensors = {var: group.tensor(kernel, var) for var in (*group.operands, *self._params())}
         bars = [kernel.read(constant(self.ties.bars))] if self.ties else []
+        plain = (self.ties.floats if self.ties else self.compared) == group.anchor
+        inputs = band_inputs(group, axes.rows, axes.classes) if plain else None
+        tables = [] if inputs is None else [kernel.read(constant(inputs))]
         leading, columns = [shape[axis] for axis in self.outer], shape[axes.columns]
         strips = dims.ceil_div(columns, self.width)
         loop = T.parallel if generic.worth_threads(math.prod(shape), target) else T.serial
@@ -91,11 +101,14 @@ class StripRanking:
                 start = tirx.min(strip * self.width, last)
                 index = dict(zip(self.outer, at, strict=True))
                 planes = self._planes(buffers[group.operands[0]], index, start)
-                found = _Strip(self, kernel, buffers, sources[-1], planes, index)
+                listed = sources[len(tensors)] if tables else None
+                found = _Strip(self, kernel, buffers, sources[-1], listed, planes, index)
                 found.rank(lambda row, n, c: tirx.BufferStore(results[0], c, [*at, row, start + n]))
 
         stored = *leading, shape[axes.rows], dims.maximum(columns, self.width)
-        outputs = written_by("ranking", [*tensors.values(), *bars], [(stored, self.dtype)], write)
+        outputs = written_by(
+            "ranking", [*tensors.values(), *tables, *bars], [(stored, self.dtype)], write
+        )
         reads_memory = group.calls.keys().isdisjoint(group.operands)
         schedule = partial(generic.schedule, target)
         return kernel.call(outputs, (lambda _: None) if reads_memory else schedule)[0]
@@ -141,7 +154,8 @@ class _Strip:
     ranking: StripRanking
     kernel: Kernel
     buffers: Mapping[relax.Var, ir.Var]
-    bars: ir.Var
+    bars: ir.Var  # the table of `ranking.ties`
+    band_inputs: ir.Var | None
     planes: ir.Var
     index: dict[int, ir.Expr]  # along the other axes
 
@@ -150,38 +164,78 @@ class _Strip:
         ranking, width = self.ranking, self.ranking.width
         rows, count = (ranking.shape[axis] for axis in (ranking.axes.rows, ranking.axes.classes))
         band = max(_BAND_VALUES // (dims.typical(count) * width), 2)
-        dtype = dtype_of(ranking.ties.floats if ranking.ties else ranking.compared)
+        band = band if self.band_inputs is None else BAND
         with T.serial(0, kernel_expression(dims.ceil_div(rows, band))) as number:
             top, height = number * band, tirx.min(band, kernel_expression(rows) - number * band)
-            values = T.alloc_buffer([band, kernel_expression(count), width], dtype, layout=None)
-            bars, bits, found = (
-                T.alloc_buffer([band, width], own, layout=None) for own in (dtype, "uint8", "int32")
-            )
-            with T.serial(0, height) as i:
-                self._interpolate(top + i, values, bars, i)
-            if ties := ranking.ties:
-                quantize = partial(self._evaluate, ties.quantized, ties.floats, self.index)
+
+            def write(position: Callable[[ir.Expr, ir.Expr], ir.Expr]) -> None:
                 with T.serial(0, height) as i:
-                    self._fill(bits, lambda n: quantize(bars[i, n]).astype("uint8"), i)
-                with T.serial(0, height) as i, T.serial(0, width) as n:
-                    # The fence keeps LLVM from using gathers, which are slower than plain loads.
-                    store(bars, i, n, rounding.fenced(self.bars[bits[i, n].astype("int32")]))
-            with T.serial(0, height) as i:
-                self._first_to_reach(bars, values, found, i)
-            # In the loop before, LLVM would narrow each selection, and join the masks to do so.
-            with T.serial(0, height) as i:
-                across_lanes(
-                    0, width, lambda n: result(top + i, n, found[i, n].astype(ranking.dtype))
-                )
+                    across_lanes(
+                        0, width, lambda n: result(top + i, n, position(i, n).astype(ranking.dtype))
+                    )
+
+            def rank_among(classes: Contenders | None) -> None:
+                found = self._rank_band(top, height, band, classes)
+                # In the loop before, LLVM would narrow each selection, and join masks to do so.
+                write(lambda i, n: found[i, n])
+
+            if self.band_inputs is None:
+                rank_among(None)
+                return
+            inputs = [
+                held(self.band_inputs[number, n]) for n in range(int(self.band_inputs.shape[1]))
+            ]
+            to_bar = partial(self._to_bars, height=1)
+            few = find_contenders(self.planes, inputs, ranking.largest, self._better, to_bar)
+            with T.If(few.count == 1):
+                with T.Then():
+                    write(lambda *_: few.classes[0])
+                with T.Else():
+                    rank_among(few)
+
+    def _rank_band(
+        self, top: ir.Expr, height: ir.Expr, band: int, among: Contenders | None
+    ) -> ir.Var:
+        """A buffer with the positions of `height` rows, as [row, column]."""
+        ranking, width = self.ranking, self.ranking.width
+        count = kernel_expression(ranking.shape[ranking.axes.classes])
+        dtype = dtype_of(ranking.ties.floats if ranking.ties else ranking.compared)
+        values = T.alloc_buffer([band, count, width], dtype, layout=None)
+        bars, found = (T.alloc_buffer([band, width], own, layout=None) for own in (dtype, "int32"))
+        with T.serial(0, height) as i:
+            self._interpolate(top + i, among, values, bars, i)
+        self._to_bars(bars, height)
+        with T.serial(0, height) as i:
+            self._first_to_reach(among, bars, values, found, i)
+        return found
+
+    def _to_bars(self, best: ir.Var, height: ir.Expr | int) -> None:
+        """Replaces each value of `best` by the worst that ties with it."""
+        if not (ties := self.ranking.ties):
+            return
+        bits = T.alloc_buffer(list(best.shape), "uint8", layout=None)
+        quantize = partial(self._evaluate, ties.quantized, ties.floats, self.index)
+        with T.serial(0, height) as i:
+            self._fill(bits, lambda n: quantize(best[i, n]).astype("uint8"), i)
+        with T.serial(0, height) as i, T.serial(0, self.ranking.width) as n:
+            # The fence keeps LLVM from using gathers, which are slower than plain loads.
+            store(best, i, n, rounding.fenced(self.bars[bits[i, n].astype("int32")]))
 
     def _fill(self, buffer: ir.Var, element: Callable[[ir.Expr], ir.Expr], *row: ir.Expr) -> None:
         width = self.ranking.width
         across_lanes(0, width, lambda n: tirx.BufferStore(buffer, element(n), [*row, n]))
 
-    def _classes(self) -> Any:
-        count = self.ranking.shape[self.ranking.axes.classes]
-        loop = T.unroll if dims.is_static(count) and count <= _UNROLLED_CLASSES else T.serial
-        return loop(0, kernel_expression(count))
+    @contextmanager
+    def _classes(
+        self, among: Contenders | None, backwards: bool = False
+    ) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """A loop over all classes or those contenders, which gives each one's place and class."""
+        extent = self.ranking.shape[self.ranking.axes.classes]
+        few = not among and dims.is_static(extent) and extent <= _UNROLLED_CLASSES
+        count = among.count if among else kernel_expression(extent)
+        with (T.unroll if few else T.serial)(0, count) as step:
+            place = count - 1 - step if backwards else step
+            yield place, held(among.classes[place]) if among else place
 
     def _evaluate(
         self, var: relax.Var, given: relax.Var, index: Mapping[int, ir.Expr], value: ir.Expr
@@ -192,7 +246,9 @@ class _Strip:
             self.kernel, var, {given: value}, lambda x: _element(self.buffers[x], index, rank)
         )
 
-    def _interpolate(self, row: ir.Expr, values: ir.Var, result: ir.Var, i: ir.Expr) -> None:
+    def _interpolate(
+        self, row: ir.Expr, among: Contenders | None, values: ir.Var, result: ir.Var, i: ir.Expr
+    ) -> None:
         """Fills `values[i]` with that output row, and `result[i]` with the best of each column."""
         ranking, axes, dtype = self.ranking, self.ranking.axes, str(values.dtype)
         x, sources, weights = ranking.group.operands
@@ -211,21 +267,22 @@ class _Strip:
 
         best = scratch(ranking.width, dtype)
         self._fill(best, lambda _: lowest(dtype) if ranking.largest else highest(dtype))
-        with self._classes() as c:
-            self._fill(values, partial(ranked, c), i, c)
-            self._fill(best, lambda n: self._better(best[n], values[i, c, n]))
+        with self._classes(among) as (place, c):
+            self._fill(values, partial(ranked, c), i, place)
+            self._fill(best, lambda n: self._better(best[n], values[i, place, n]))
         self._fill(result, lambda n: best[n], i)
 
-    def _first_to_reach(self, bars: ir.Var, values: ir.Var, result: ir.Var, i: ir.Expr) -> None:
+    def _first_to_reach(
+        self, among: Contenders | None, bars: ir.Var, values: ir.Var, result: ir.Var, i: ir.Expr
+    ) -> None:
         found, reaches = (
             scratch(self.ranking.width, "int32"),
             tirx.GE if self.ranking.largest else tirx.LE,
         )
         self._fill(found, lambda _: tirx.const(0, "int32"))
-        with self._classes() as step:
-            c = values.shape[1] - 1 - step
+        with self._classes(among, backwards=True) as (place, c):
             self._fill(
-                found, lambda n: tirx.Select(reaches(values[i, c, n], bars[i, n]), c, found[n])
+                found, lambda n: tirx.Select(reaches(values[i, place, n], bars[i, n]), c, found[n])
             )
         self._fill(result, lambda n: found[n], i)
 
