@@ -189,9 +189,11 @@ def _rounding_shift(x, count):
     return _int32(_away(x / 2.0 ** (count & 31)))
 
 
-def _requantize(acc, multiplier, zero, magic=False, rectified=False, **_):
-    if rectified:
-        return _to_quantized((acc.view(np.float32) - np.float32(2**23)) * multiplier, zero)
+def _requantize(acc, multiplier, zero, correction=None, magic=False, **_):
+    if correction is not None:
+        return _to_quantized(
+            np.float32(np.float64(acc.view(np.float32)) * multiplier + correction), zero
+        )
     real = acc.view(np.float32) - np.float32(1.5 * 2**23) if magic else np.float32(acc)
     return _to_quantized(real * multiplier, zero)
 

@@ -9,18 +9,18 @@ Many ARM cores convert at a quarter of the rate at which they add, so they take 
 
     even(x) == the low 16 bits of x + 1.5 * 2**23
 
-where the weights prove that x fits int16. On x86 only the second form pays, after which one fused
-multiply-add converts and scales. It suits the layers that end in a ReLU. Bit-exact.
+where the weights prove that x fits int16. Elsewhere only the second form pays, after which one
+fused multiply-add converts and scales. It suits the layers that end in a ReLU. Bit-exact.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tvm
 from tvm import relax
 
 from qcompile import ops
-from qcompile.graph import attributes_of, constant, dtype_of, op_name, value_of
+from qcompile.graph import attributes_of, constant, dtype_of, op_name, shape_of, value_of
 from qcompile.ops.on_arrays import requantized
 from qcompile.ops.quantization import BYTES
 from qcompile.ops.registry import call_op
@@ -31,6 +31,8 @@ from qcompile.targets import Target
 
 # Beyond this size, an accumulator plus either constant's bits is no finite, positive float.
 _MAX_ACCUMULATOR = 2**29
+# These ARM cores take as long to add a vector of floats as to convert it.
+_HALF_WIDTH_FLOATS = "cortex-a57", "cortex-a72"
 
 
 @dataclass(frozen=True)
@@ -67,19 +69,23 @@ class _Requantization:
         reals = self.ends if bits is None else _converted(self.ends, bits)
         return bool((np.abs(reals * self.multiplier.astype(np.float64)) < limit).all())
 
-    def rewritten(self, bits: int | None, **facts: bool) -> relax.Expr:
-        acc, *parameters = self.call.args
+    def rewritten(self, bits: int | None, *more: relax.Expr, **facts: bool) -> relax.Expr:
+        acc, parameters = self.call.args[0], (constant(self.multiplier), self.call.args[2])
         if bits is not None:
             acc = relax.op.add(self.unbiased, constant(self.bias + bits, "int32"))
-        return call_op(ops.REQUANTIZE, acc, *parameters, **attributes_of(self.call) | facts)
+        return call_op(ops.REQUANTIZE, acc, *parameters, *more, **attributes_of(self.call) | facts)
 
 
 def avoid_conversions(target: Target) -> tvm.transform.Pass:
+    is_x86, adds_slowly = target.architecture == "x86_64", target.llvm_cpu in _HALF_WIDTH_FLOATS
+
     def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
-        if target.architecture != "x86_64":
+        if op_name(call) != ops.REQUANTIZE or dtype_of(call) not in BYTES:
+            return None
+        if not is_x86 and not adds_slowly:
             return _by_additions(_requantization(graph, call))
-        is_rectified = op_name(call) == ops.REQUANTIZE and dtype_of(call) == "uint8"
-        if is_rectified and "fma" in target.requires and not np.any(value_of(call.args[2])):
+        is_rectified = np.all(value_of(call.args[2]) == np.iinfo(dtype_of(call)).min)
+        if is_rectified and (adds_slowly or "fma" in target.requires):
             return _by_fused_product(_requantization(graph, call))
         return None
 
@@ -87,8 +93,6 @@ def avoid_conversions(target: Target) -> tvm.transform.Pass:
 
 
 def _requantization(graph: Rewriter, call: relax.Call) -> _Requantization | None:
-    if op_name(call) != ops.REQUANTIZE or dtype_of(call) not in BYTES:
-        return None
     acc, *parameters = call.args
     multiplier, zero = map(value_of, parameters)
     parts = split_bias(graph, acc) if dtype_of(acc) == "int32" else None
@@ -97,6 +101,7 @@ def _requantization(graph: Rewriter, call: relax.Call) -> _Requantization | None
     unbiased, bias = parts
     if (bounds := channel_bounds(graph.producer(unbiased))) is None:
         return None
+    bounds = bounds.reshape(2, -1) if bounds[0].size == bounds.shape[-1] else bounds
     *ends, _, _ = np.broadcast_arrays(*(end + bias for end in bounds), multiplier, zero)
     return _Requantization(call, unbiased, bias, np.stack(ends), multiplier, zero)
 
@@ -110,12 +115,25 @@ def _by_additions(found: _Requantization | None) -> relax.Expr | None:
     return found.rewritten(bits, magic=bool(bits), fits_int16=fits_int16, even_zero=even_zero)
 
 
+@np.errstate(over="ignore")
 def _by_fused_product(found: _Requantization | None) -> relax.Expr | None:
-    if found is None or not found.can_take(RECTIFIED_BITS):
+    if found is None:
         return None
-    is_finite = (np.abs(found.multiplier) < 2**100).all()  # when it is multiplied by 2**23
-    fits = is_finite and found.stays_below(2**30, RECTIFIED_BITS)
-    return found.rewritten(RECTIFIED_BITS, rectified=True) if fits else None
+    # A dead channel has one result, and often a huge bias. The correction alone then gives that.
+    low, high = requantized(found.ends.astype(np.float32), found.multiplier, found.zero)
+    live = low != high
+    if live.all():  # a multiplier for all channels then stays one
+        live, low = np.True_, found.zero
+    bias, multiplier = np.where(live, found.bias, 0), np.where(live, found.multiplier, 0)
+    found = replace(found, bias=bias, ends=found.ends - found.bias + bias, multiplier=multiplier)
+    results = low.astype(np.float32) - found.zero
+    correction = np.where(live, multiplier * np.float32(-(2**23)), results)
+    # An operand of the result's shape would enter the layer's workload, and orphan its records.
+    if correction.shape == shape_of(found.call) or not np.isfinite(correction).all():
+        return None
+    if found.can_take(RECTIFIED_BITS) and found.stays_below(2**30, RECTIFIED_BITS):
+        return found.rewritten(RECTIFIED_BITS, constant(correction))
+    return None
 
 
 def _converted(acc: np.ndarray, bits: int) -> np.ndarray:

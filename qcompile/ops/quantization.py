@@ -107,7 +107,7 @@ def _dequantize_type(q: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> tupl
 
 
 def _requantize_type(
-    acc: relax.Expr, scale: relax.Expr, zero: relax.Expr, **_: object
+    acc: relax.Expr, scale: relax.Expr, zero: relax.Expr, *_: relax.Expr, **__: object
 ) -> tuple[Shape, str]:
     expect_dtype("the input", acc, *ACCUMULATOR_TYPES, "float32")
     expect_dtype("the zero point", zero, *QUANTIZED_TYPES)

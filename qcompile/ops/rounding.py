@@ -192,24 +192,29 @@ def requantize(
     acc: ir.Expr,
     multiplier: ir.Expr,
     zero: ir.Expr,
+    correction: ir.Expr | None = None,
+    *,
     shrinks: bool = False,
     magic: bool = False,
     fits_int16: bool = False,
     even_zero: bool = False,
-    rectified: bool = False,
 ) -> ir.Expr:
     """The `fp32` rounding of ONNX Runtime and XNNPACK: even(f32(acc) * multiplier) + zero.
 
     The flags are facts that allow fewer instructions. If the multiplier `shrinks` an int32, the
     product needs no bounds before it is converted. With `magic`, `acc` holds `MAGIC_BITS` as well.
     A product that `fits_int16` is rounded by an addition, which an `even_zero` can join without
-    moving the ties. If `rectified`, the zero point is 0 in uint8, and `acc` holds `RECTIFIED_BITS`,
-    which a fused multiply-add takes off again with no rounding of its own.
+    moving the ties.
+
+    With a `correction`, `acc` holds `RECTIFIED_BITS` and the zero point is the lowest value. Adding
+    -2**23 times the multiplier in a fused multiply-add then rounds just as the product does.
     """
-    if rectified:
-        terms = tirx.reinterpret("float32", acc), multiplier, multiplier * f32(-(2**23))
+    if correction is not None:
+        terms = tirx.reinterpret("float32", acc), multiplier, correction
         scaled = tirx.call_llvm_pure_intrin("float32", "llvm.fma", *terms)
-        return saturate(tirx.call_llvm_pure_intrin("int32", "llvm.lrint", scaled), "uint8")
+        above = saturate(tirx.call_llvm_pure_intrin("int32", "llvm.lrint", scaled), "uint8")
+        is_signed = scalar_type(zero) == "int8"
+        return tirx.reinterpret("int8", above ^ tirx.const(128, "uint8")) if is_signed else above
     real = tirx.reinterpret("float32", acc) - f32(float(_MAGIC)) if magic else acc.astype("float32")
     scaled = real * multiplier
     if fits_int16:

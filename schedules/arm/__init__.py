@@ -1,5 +1,6 @@
 """The dot-product instructions of ARM."""
 
+from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 
@@ -28,6 +29,15 @@ def _pairs(acc: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
     """Twice as fast as `smlal` on a core that multiplies in one unit and adds in another."""
     products = _call("aarch64.neon.smull", "int16x8", _bytes(w, 8), _bytes(x, 8))
     return acc + _call("aarch64.neon.saddlp", "int32x4", products)
+
+
+def _pairs_of_pairs(acc: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
+    """Adds two products in int16, which halves the adder's work. -128 by -128 would overflow."""
+    operands = zip(pieces(w, 4), pieces(x, 4), strict=True)
+    first, second = (
+        _call("aarch64.neon.smull", "int16x8", _bytes(a, 8), _bytes(b, 8)) for a, b in operands
+    )
+    return acc + _call("aarch64.neon.saddlp", "int32x4", first + second)
 
 
 def _sdot(acc: ir.Expr, x: ir.Expr, w: ir.Expr) -> ir.Expr:
@@ -65,12 +75,20 @@ def _nibble_dot(name: str, add_pairs: str) -> Dot:
 _smlal = partial(_widening, "aarch64.neon.smull")
 _vmlal = partial(_widening, "arm.neon.vmulls")
 
+_SMULL = Dot(
+    "smull+sadalp", 4, "int8", "int8", _pairs, 3, word_bytes=2, held_words=4, shuffles=True
+)
+# A tile of 2x16 keeps the multiplier busy. In a larger one LLVM spills the products.
+_SMULL_SMLAL = replace(
+    _SMULL, name="smull+smlal+sadalp", emit=_pairs_of_pairs, temporaries=16, words=2
+)
+
 # The temporaries leave LLVM's scheduler the room that it needs not to spill.
 DOTS = (
     _matrix("smmla", "int8"),
     _matrix("usmmla", "uint8"),
     Dot("sdot", 8, "int8", "int8", _sdot, temporaries=2, registers=2, held_words=4),
-    Dot("smull+sadalp", 4, "int8", "int8", _pairs, 3, word_bytes=2, held_words=4, shuffles=True),
+    replace(_SMULL, symmetric=_SMULL_SMLAL),
     Dot("smlal", 8, "int16", "int16", _smlal, registers=2, word_bytes=2, held_words=8),
     Dot("vmlal", 8, "int16", "int16", _vmlal, 1, registers=2, word_bytes=2, held_words=4),
 )

@@ -35,6 +35,8 @@ class Dot:
     words: int = 1  # successive words that it takes at once, with their vectors side by side
     # Products that it adds in int16, which the weights must keep from saturating.
     int16_products: int = 0
+    # A cheaper form for the same packed weights, if none of them is -128.
+    symmetric: "Dot | None" = None
 
     @property
     def bits(self) -> int:

@@ -51,6 +51,8 @@ RECTIFIED = {
     "saturated beyond the exact range": ((400, 5, 1e-4, np.uint8(0)), True),
     "not saturated there": ((400, 5, 2e-5, np.uint8(0)), False),
     "negative accumulators that count": ((8, 5, -0.01, np.uint8(0)), False),
+    "the lowest int8": ((8, -500, 0.01, np.int8(-128)), True),
+    "dead channels": ((8, 2**30, 2**-25, np.int8(-128)), True),
     "another zero point": ((8, 5, 0.01, np.uint8(2)), False),
     "beyond int32 only as such a float": ((2400, 5, 0.5, np.uint8(0)), False),
 }
@@ -62,10 +64,12 @@ def test_only_a_rectified_layer_takes_the_fused_product(arguments, rectified):
     for target, has_fma in ("x86-64-avx2", True), ("x86-64-sse4", False):
         result = checked(avoid_conversions(find_target(target)), module, *inputs)
         (call,) = calls(result, "requantize")
-        assert bool(attributes_of(call).get("rectified")) == (rectified and has_fma)
+        assert (len(call.args) == 4) == (rectified and has_fma)
 
 
-@pytest.mark.parametrize("target", tiered(TARGETS, ["aarch64-dotprod", "x86-64-avx2"]))
+@pytest.mark.parametrize(
+    "target", tiered([*TARGETS, "raspberry-pi-4"], ["aarch64-dotprod", "x86-64-avx2"])
+)
 def test_kernels_have_the_bits_of_the_conversions(target, tmp_path):
     cases = *CASES.values(), *RECTIFIED.values()
     check([layer(*arguments) for arguments, *_ in cases], runnable(target), tmp_path)

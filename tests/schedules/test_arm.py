@@ -68,6 +68,13 @@ def test_the_largest_products_are_exact(target, tmp_path):
     assert ("Winograd" in layers[-1].method) == (target in ("armv7", "aarch64-neon"))
 
 
+@pytest.mark.parametrize(("lowest", "pairs"), [(-127, True), (-128, False)])
+def test_two_products_share_an_int16_unless_they_could_overflow(lowest, pairs, tmp_path):
+    x, w = np.full((5, 44), -128, np.int8), np.full((44, 20), lowest, np.int8)
+    (layer,) = check([signed_matmul(x, w)], find_target("raspberry-pi-4"), tmp_path)
+    assert ("smlal" in layer.method) == pairs
+
+
 def epilogues(channels):
     """Both requantizations and a table, on rows of that length."""
     rng, limit = np.random.default_rng(channels), fixed_point.FIXED_ACCUMULATOR_LIMIT - 1

@@ -22,7 +22,7 @@ from tvm import ir, s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV
 
 from qcompile.graph import Shape
-from qcompile.graph.dims import Extent, is_static
+from qcompile.graph.dims import Extent, is_static, known_divisor
 from qcompile.ops.registry import compute, extents
 from qcompile.schedules.core.group import Group, Index
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
@@ -61,11 +61,21 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     )
     group = joining.joined_group(group, joined)
     operands = Operands(joining.joined_problem(problem, joined), operands.dot)
+    operands = _cheapest(operands)
     sums_window = has_summing_channel(operands, initial)
     tiling = program.choose(tilings_of(operands, program, spare=int(sums_window)))
     return Contraction(
         group, program, operands, tiling, initial, joined=joined, sums_window=sums_window
     ).lower()
+
+
+def _cheapest(operands: Operands) -> Operands:
+    """The operands with their instruction's form for symmetric weights, if the layer allows it."""
+    problem, symmetric = operands.problem, operands.dot.symmetric
+    if symmetric is None or not operands.centers_weights or problem.weight_range[0] < -127:
+        return operands
+    words = runs_of(operands).words
+    return Operands(problem, symmetric) if known_divisor(words) % symmetric.words == 0 else operands
 
 
 def tilings_of(operands: Operands, program: Program, spare: int = 0) -> Space[Tiling]:

@@ -43,9 +43,10 @@ def hold(sch: s_tir.Schedule, dot: Dot) -> None:
     if not dot.held_words:
         return
     k_block, block = sch.get_loops("dots")[-4], sch.get_sblock("held")
-    together, words = _dividing(sch, k_block, dot.held_words), extent_of(sch, k_block)
+    most, words = dot.held_words // dot.words, extent_of(sch, k_block)
+    together = _dividing(sch, k_block, most)
     # A short run of odd length, as in a first layer, would take a load for each word.
-    ragged = together == 1 and isinstance(words, int) and words < 2 * dot.held_words
+    ragged = together == 1 and isinstance(words, int) and words < 2 * most
     load, word = sch.split(k_block, [None, words if ragged else together])
     sch.compute_at(block, load, preserve_unit_loops=True)
     pixel, elements = sch.get_loops(block)[-2:]

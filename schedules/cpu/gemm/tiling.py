@@ -93,7 +93,7 @@ def register_tiles(dot: Dot, target: Target) -> list[tuple[int, int]]:
     def registers(pixels: int, vectors: int) -> int:
         acc = pixels * vectors * dot.registers
         # Where registers hold every pixel's activations, the weights stream through instead.
-        held = pixels + dot.shuffles * pixels // dot.pixels
+        held = pixels + dot.shuffles * dot.words * pixels // dot.pixels
         return (
             acc
             + (held + _STREAMING_REGISTERS if dot.held_words else (vectors + 1) * dot.words)
@@ -116,7 +116,10 @@ def k_block_cost(dot: Dot, pixels: int, vectors: int, k_blocks: float = math.inf
     if k_blocks <= _UNROLLED_K_BLOCKS and not dot.held_words:
         # Successive tiles overlap, which hides latency, and LLVM spills the activations of many.
         return 1 + 1 / vectors / 4 + (pixels > 4) / 2
-    if k_blocks <= dot.held_words and pixels * vectors * dot.registers > _UNLOOPED_ACCUMULATORS:
+    if (
+        k_blocks <= dot.held_words // dot.words
+        and pixels * vectors * dot.registers > _UNLOOPED_ACCUMULATORS
+    ):
         return 1.5
     products = max(pixels * vectors, _LATENCY / dot.registers, pixels + vectors)
     products += dot.shuffles * pixels / 2
