@@ -32,7 +32,7 @@ def _float_models(names: tuple[str, ...]) -> str:
 # Each table's benchmark and arguments. The name of a model or of `images` is looked for in the
 # folders, and a word in capitals is replaced as `expand` says.
 TABLES = {
-    "race": "race FOLDER... --chart docs/speed.svg",
+    "race": "race FOLDER... --against a7d9134 --chart docs/speed.svg",
     "race-avx2": "race FOLDER... --avx2",
     "race-others": "race OTHER_MODEL... --threads 1",
     "published": "published FOLDER...",

@@ -2,6 +2,7 @@
 
     python -m benchmarks.race resnet18_qdq.onnx model.tflite --threads 1 2
     python -m benchmarks.race FOLDER... --avx2 --json race.json
+    python -m benchmarks.race FOLDER... --against a7d9134
 
 The runtimes take turns for several rounds. A time is the median over rounds of a turn's median
 call, and a speed-up is the fastest peer's time divided by ours. The difference is the largest one
@@ -21,18 +22,20 @@ import numpy as np
 
 import qcompile
 from benchmarks.chart import chart
-from benchmarks.models import add_models, compiled
+from benchmarks.earlier import Revision
+from benchmarks.models import add_models, compiled, options_of
 from benchmarks.peers import OURS, PEERS, READERS, Arrays, ours
 from benchmarks.tables import cpu_name, print_header, print_row
 from qcompile.layers import read_layers
-from qcompile.tools.race.peers import difference
+from qcompile.tools.race.peers import Call, difference
 from qcompile.tools.race.timing import take_turns
 
 
-def race(model: Path, library: Path, threads: int, rounds: int) -> tuple[dict[str, float], str]:
-    """The time of each runtime that loads the model, and our difference as text."""
-    feeds, readers = random_feeds(library), READERS.get(model.suffix, ())
-    calls = {OURS: ours(library, feeds, threads)}
+def race(
+    model: Path, feeds: Arrays, own: dict[str, Call], threads: int, rounds: int
+) -> tuple[dict[str, float], str]:
+    """The times of our `own` calls and of each peer that loads the model, and our difference."""
+    calls, readers = dict(own), READERS.get(model.suffix, ())
     first = {OURS: calls[OURS]()}
     for name in readers:
         try:
@@ -80,6 +83,7 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--avx2", action="store_true", help="hold every runtime to AVX2")
+    parser.add_argument("--against", metavar="REVISION", help="also race that git revision")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw them there, as SVG")
     arguments = parser.parse_args()
@@ -87,20 +91,38 @@ def main() -> None:
         arguments.target = "x86-64-avx2"
         hold_to_avx2()
 
+    with tempfile.TemporaryDirectory() as scratch:
+        earlier = None
+        if arguments.against:
+            kept = (arguments.libraries or Path(scratch)) / Path(arguments.target).stem
+            earlier = Revision(arguments.against, kept / arguments.against)
+        report(arguments, earlier)
+
+
+def report(arguments: argparse.Namespace, earlier: Revision | None) -> None:
     names, cases, level = [OURS, *PEERS], [], ""
-    print_header(
-        "Model", "Integer", "Difference", "Threads", *(f"{n}, ms" for n in names), "Speed-up"
-    )
+    gain = [f"Over {arguments.against}"] if earlier else []
+    times_ms = (f"{name}, ms" for name in names)
+    print_header("Model", "Integer", "Difference", "Threads", *times_ms, "Speed-up", *gain)
+    gains = []
     for model, library in compiled(arguments):
-        level = qcompile.load(library, threads=1).level
+        level, feeds = qcompile.load(library, threads=1).level, random_feeds(library)
         share = f"{integer_share(library, level):.0%}"
         for threads in arguments.threads:
-            times, gap = race(model, library, threads, arguments.rounds)
+            own = {OURS: ours(library, feeds, threads)}
+            if earlier:
+                options = ["--target", arguments.target, *options_of(model, arguments)]
+                own[arguments.against] = earlier.call(model, options, feeds, threads)
+            times, gap = race(model, feeds, own, threads, arguments.rounds)
             ms = {name: 1e3 * seconds for name, seconds in times.items()}
             speedup = min((ms[name] / ms[OURS] for name in PEERS if name in ms), default=None)
             cases.append({"model": model.stem, "threads": threads, "ms": ms, "speedup": speedup})
-            cells = (f"{ms[name]:.3g}" if name in ms else "" for name in names)
-            print_row(model.stem, share, gap, threads, *cells, f"{speedup:.2f}" if speedup else "")
+            cells = [f"{ms[name]:.3g}" if name in ms else "" for name in names]
+            cells.append(f"{speedup:.2f}" if speedup else "")
+            if earlier:
+                gains.append(ms[arguments.against] / ms[OURS])
+                cells.append(f"{gains[-1]:.2f}")
+            print_row(model.stem, share, gap, threads, *cells)
 
     speedups = [case["speedup"] for case in cases if case["speedup"]]
     mean = statistics.geometric_mean(speedups) if speedups else None
@@ -108,6 +130,9 @@ def main() -> None:
         print(
             f"\nFor `{level}`, the geometric mean is {mean:.2f} and the least {min(speedups):.2f}."
         )
+    if gains:
+        over, least = statistics.geometric_mean(gains), min(gains)
+        print(f"Over {arguments.against}, the mean is {over:.2f} and the least {least:.2f}.")
     results = {"cpu": cpu_name(), "level": level, "geometric_mean": mean, "cases": cases}
     if arguments.chart:
         arguments.chart.write_text("\n".join(chart(results)) + "\n", encoding="utf-8")
