@@ -71,8 +71,10 @@ def all_tilings() -> list[BlockTiling]:
 
     def fits(tiling: BlockTiling) -> bool:
         fetched = (tiling.rows + tiling.columns) * tiling.pieces / tiling.threads
+        # The compiler unrolls a loop over single pieces, and eight tiles then spill.
+        most_tiles = 8 if tiling.pieces > 1 else 4
         return (
-            1 <= math.prod(tiling.warp_tiles) <= 8
+            1 <= math.prod(tiling.warp_tiles) <= most_tiles
             and 128 <= tiling.threads <= 256
             and tiling.slices <= tiling.pieces
             and fetched <= 6

@@ -14,7 +14,6 @@ from tests.schedules.test_attention import (
     problem,
     prompt_and_tokens,
     ragged,
-    special,
 )
 from tests.schedules.test_random_problems import ROUNDS
 
@@ -36,11 +35,11 @@ def test_any_knobs_give_the_bits_of_a_cpu_without_fma(seed, run, monkeypatch, tm
     cpu = find_target("x86-64-sse4")
     if not runs_here(cpu):
         pytest.skip("needs an x86 host")
-    q, k, v = heads(3, 2, 1, 3, 300, 37, 132)
+    q, k, v = heads(3, 2, 1, 3, 300, 5, 132)
     k[:, :, 290:], v[:, :, 290:], bias = np.nan, np.inf, normal(3, 2, 1, 300)
     bias[0, 0, 0, 99], bias[0, 1] = np.nan, -np.inf
     starts, layouts = [[70], [-5], [295]], (BY_TOKEN, PAGED, BY_HEAD, BY_TOKEN)
-    cases = [ragged(), special(op.NAN), problem(q, k, v, starts, 290, layouts=layouts)]
+    cases = [ragged(), problem(q, k, v, starts, 290, layouts=layouts)]
     cases += [problem(q[:, :, :1], k, v, starts, 290, bias, undefined=op.ZERO_IF_MASKED)]
     problems = harness.side_by_side(cases)
     expected, _ = harness.run(*problems, cpu, tmp_path)

@@ -34,12 +34,18 @@ def ask_in_turn(monkeypatch, *named):
     monkeypatch.setattr(Program, "choose", lambda _, space: space.member(next(asked)))
 
 
+def assert_no_conflicts_or_spills(gpu):
+    assert not any(launch.bank_conflicts for launch in gpu.launches)
+    assert {n for image in gpu.images for n in re.findall(r"(\d+) bytes spill", image.log)} == {"0"}
+
+
 @EXHAUSTIVE
 @pytest.mark.parametrize("first", range(0, len(all_tilings()), AT_ONCE))
-def test_every_tiling(first, check, monkeypatch):
+def test_every_tiling(first, check, gpu, monkeypatch):
     rng, tilings = np.random.default_rng(first), all_tilings()[first : first + AT_ONCE]
     ask_in_turn(monkeypatch, *map(vars, tilings))
     assert set(check([convolution(rng, (1, 9, 15), 64, 136) for _ in tilings])) == {"wmma"}
+    assert_no_conflicts_or_spills(gpu)
 
 
 @EXHAUSTIVE
@@ -76,8 +82,7 @@ def test_every_tiling_of_registers(build, check, gpu, monkeypatch):
 
     monkeypatch.setattr(Program, "choose", choose)
     check([build(rng, rows) for rows in [70] * count + [1] * len(sums)])
-    assert not any(launch.bank_conflicts for launch in gpu.launches)
-    assert {n for image in gpu.images for n in re.findall(r"(\d+) bytes spill", image.log)} == {"0"}
+    assert_no_conflicts_or_spills(gpu)
 
 
 @pytest.mark.slow
