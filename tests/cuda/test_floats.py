@@ -53,6 +53,7 @@ def test_any_knobs_give_the_bits_of_a_cpu_without_fma(seed, run, monkeypatch, tm
         assert found.tobytes() == own.tobytes()
 
 
+@pytest.mark.slow
 def test_half_weights_are_read_in_16_bits(run):
     """Each output has one weight that is not 0, so its sum is exact whatever that weight is."""
     rng = np.random.default_rng(0)
