@@ -16,6 +16,11 @@ from tests.tiers import tiered
 ONE_FOR_EACH_WORD = ["x86-64-avx512vnni", "x86-64-avx2", "aarch64-dotprod", "armv7"]
 
 
+@pytest.fixture(autouse=True)
+def never_sliding(monkeypatch):
+    monkeypatch.setattr(sliding, "is_faster", lambda *_: False)
+
+
 def depthwise(rng, size, channels, window=3, multiplier=1, **options):
     outputs = channels * multiplier
     return convolution(rng, size, channels, outputs, window, groups=channels, **options)
@@ -30,7 +35,6 @@ def kernel_named(prefix, problem, target):
 @pytest.mark.parametrize("seed", ROUNDS)
 @pytest.mark.parametrize("target", tiered(ONE_FOR_EACH_WORD, ["x86-64-avx512vnni"]))
 def test_every_arrangement_of_words(target, seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(sliding, "is_faster", lambda *_: False)
     rng = np.random.default_rng([seed, *target.encode()])
     if seed % 2:
         choose_at_random(rng, monkeypatch)

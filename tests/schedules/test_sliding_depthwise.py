@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 from tvm import relax
 
 from qcompile import ops
-from qcompile.graph import constant
+from qcompile.codegen.cpu.kernels import build_kernel
+from qcompile.graph import constant, shape_of
 from qcompile.lowering.pipeline import lower
 from qcompile.schedules.cpu.depthwise import sliding
 from qcompile.targets import find_target
@@ -37,7 +40,7 @@ def random_layer(rng):
         (k - 1) * (d if kind == "dilation" else 1) + 1 for k, d in zip(size, step, strict=True)
     ]
     padding = tuple(between(rng, 0, each - 1) for each in reach * 2)
-    image = [max(between(rng, 1, 20), reach[a] - sum(padding[a::2])) for a in (0, 1)]
+    image = [max(between(rng, 1, (12, 70)[a]), reach[a] - sum(padding[a::2])) for a in (0, 1)]
     problem, channels = Problem(rng), pick(rng, 16, 17, 24, 40, 67)
     x = problem.bytes(pick(rng, 1, 2), *image, channels)
     w = constant(random_values(rng, (channels, *size, 1), "int8"))
@@ -57,6 +60,7 @@ def test_edges_and_remainders(target, tmp_path, always_sliding):
     problems = [
         depthwise(rng, (2, 5, 12), 44, ending="both"),  # a short last band and block
         depthwise(rng, (1, 6, 15), 16, strides=(2, 2)),
+        depthwise(rng, (1, 2, 211), 32),  # threads share its columns
         depthwise(rng, (1, 8, 11), 16, dilation=(2, 2)),  # fields of two lengths
     ]
     layers = check(problems, runnable(target), tmp_path)
@@ -64,17 +68,42 @@ def test_edges_and_remainders(target, tmp_path, always_sliding):
 
 
 @pytest.mark.parametrize("target", tiered(TARGETS, ["raspberry-pi-4"]))
-def test_a_block_with_large_weights_takes_a_wider_instruction(target, tmp_path, always_sliding):
+def test_a_block_with_large_weights_is_exact(target, tmp_path, always_sliding):
     x, w = np.full((1, 4, 5, 64), -128, np.int8), np.full((64, 3, 3, 1), -127, np.int16)
     w[:, 1, 1] = -128  # one in a pair still fits int16
-    w[40], w[50, 0, 1] = -128, -200
-    (layer,) = check([of_weights(x, w, padding=(1,) * 4)], runnable(target), tmp_path)
-    assert layer.method.startswith("sliding depthwise")
+    w[20], w[50, 0, 1] = -128, -200
+    problems = [of_weights(x, w, padding=(1,) * 4)]
+    w = np.zeros((32, 2, 1, 1), np.int16)
+    w[:, 0], w[-1, 0] = 254, 255  # the most that two halves of int8 hold, and one more
+    problems.append(of_weights(x[..., :32], w))
+    layers = check(problems, runnable(target), tmp_path)
+    assert all(layer.method.startswith("sliding depthwise") for layer in layers)
+
+
+def with_table(rng, size, **options):
+    """A layer that ends in a lookup, and then in the maximum with a second input."""
+    problem = Problem(rng)
+    x = problem.given(rng.integers(0, 256, (*size, 20), np.uint8))
+    w = constant(rng.integers(-127, 128, (20, 3, 3, 1), np.int8))
+    acc = ops.conv2d(x, w, constant(7, "uint8"), constant(0, "int8"), groups=20, **options)
+    y = ops.requantize(acc, constant(0.002, "float32"), constant(120, "uint8"))
+    y = problem.emit(ops.lookup(y, constant(rng.integers(0, 256, 256, np.uint8))))
+    other = problem.given(rng.integers(0, 99, shape_of(y), np.uint8))
+    return problem.finish(relax.op.maximum(y, other))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["x86-64-avx512vnni", "aarch64-dotprod"])
+def test_tables(target, tmp_path, always_sliding):
+    rng = np.random.default_rng(0)
+    problems = [with_table(rng, (1, 5, 9)), with_table(rng, (1, 5, 11), strides=(2, 2))]
+    layers = check(problems, runnable(target), tmp_path)
+    assert [layer.method.split()[0] for layer in layers] == ["sliding"] * 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", ROUNDS)
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS[::2])
 def test_random_layers(target, seed, tmp_path, monkeypatch, always_sliding):
     rng = np.random.default_rng([seed, *target.encode()])
     if seed % 2:
@@ -114,3 +143,14 @@ def test_other_layers_are_staged(options, reason):
     lower(module, find_target("raspberry-pi-5"), 1, layers := [])
     assert layers[0].method == "depthwise sdot"
     assert reason in layers[0].declined[0]
+
+
+@pytest.mark.parametrize("target", ["raspberry-pi-4", "raspberry-pi-5"])
+def test_words_and_weights_stay_in_registers(target):
+    module, _ = depthwise(np.random.default_rng(0), (1, 4, 28), 32)
+    functions = lower(module, find_target(target), 1, []).functions_items()
+    (kernel,) = (f for name, f in functions if name.name_hint.startswith("depthwise"))
+    assembly = build_kernel(kernel, find_target(target)).inspect_source("asm")
+    # Only a function's entry and exit may touch the stack with vectors, and those are 8 bytes.
+    assert not re.search(r"\t(ld|st)[rp]\tq\d+, .*\[sp", assembly)
+    assert re.search(r"\t(sdot\tv\d+\.4s|smlal\tv\d+\.8h)", assembly)

@@ -1,6 +1,6 @@
 """The template for depthwise layers of fixed size, which reads its input where it lies.
 
-    for each band of a few output rows, and slice of the channels:     threads
+    for each band of a few output rows, span of columns and slice of channels:     threads
         for each block of channels:
             for each column:
                 load the window's new column, and interleave its rows into words
@@ -30,11 +30,12 @@ from qcompile.schedules.core.problem import Geometry, Problem, problem_of
 from qcompile.schedules.cpu import epilogue, generic
 from qcompile.schedules.cpu.blockwise.statements import Buffers, written_by
 from qcompile.schedules.cpu.depthwise.sliding.bands import BandWriter, BlockSet
-from qcompile.schedules.cpu.depthwise.sliding.knobs import is_faster, sliding_space
+from qcompile.schedules.cpu.depthwise.sliding.knobs import SlidingKnobs, is_faster, sliding_space
 from qcompile.schedules.cpu.depthwise.sliding.layout import Sweep, block_starts
-from qcompile.schedules.cpu.depthwise.sliding.products import dots_of, suits
-from qcompile.schedules.cpu.depthwise.sliding.results import PixelEpilogue
+from qcompile.schedules.cpu.depthwise.sliding.products import dots_of, weight_parts
+from qcompile.schedules.cpu.depthwise.sliding.results import PixelEpilogue, deferred_lookup
 from qcompile.schedules.cpu.packing import Channels, pack
+from qcompile.targets import Target
 
 # The window is unrolled, so this bounds the size of the code.
 _LARGEST_WINDOW = 5
@@ -55,23 +56,29 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
         return Declined("its weights or zero points are given at run time")
     if program.knobs is None and not is_faster(problem, program.target):
         return Declined("a staged copy of its input is faster")
-    knobs = program.choose(sliding_space(geometry, dots[0], program.target, program.threads))
+    deferred = deferred_lookup(group, program.target)
+    limits = program.target, program.threads
+    knobs = program.choose(
+        sliding_space(problem, dots[0], *limits, whole_rows=deferred is not None)
+    )
 
     kernel = group.kernel(program, "depthwise")
-    sets = []
-    for (dot, block), starts in _blocks_by_kind(problem, dots, knobs.block).items():
-        sweep = Sweep(geometry.window, dot, block, knobs.phases, program.target)
-        sets.append(_pack(group, kernel, operands, sweep, starts, initial.values))
-    x, padding = map(
-        kernel.read, (group.operands[0], _padding_row(group, program, problem, knobs.block))
-    )
-    finish = PixelEpilogue(
-        group, kernel, group.anchor if initial.bias_add is None else initial.bias_add
-    )
+    sets = [
+        _pack(group, kernel, operands, sweep, starts, initial.values)
+        for sweep, starts in _blocks_by_sweep(problem, dots, knobs, program.target).items()
+    ]
+    x = kernel.read(group.operands[0])
+    padding = kernel.read(_padding_row(group, program, problem, knobs.block))
+    accumulated = group.anchor if initial.bias_add is None else initial.bias_add
+    epilogues = [
+        PixelEpilogue(group, kernel, accumulated, group.results if deferred is None else [deferred])
+    ]
+    if deferred is not None:
+        epilogues.append(PixelEpilogue(group, kernel, deferred, group.results))
 
     def write(sources: Buffers, results: Buffers) -> None:
         buffers = {each.op: buffer for each, buffer in zip(kernel.inputs, sources, strict=True)}
-        BandWriter(operands, knobs, sets, x, padding, finish, buffers, results).write()
+        BandWriter(operands, knobs, sets, x, padding, epilogues, buffers, results).write()
 
     types = [(group.shape, dtype_of(result)) for result in group.results]
     outputs = written_by("depthwise", kernel.inputs, types, write)
@@ -100,17 +107,18 @@ def _why_not(group: Group, geometry: Geometry, dot: Dot) -> str:
     return next((reason for reason, holds in reasons.items() if holds()), "")
 
 
-def _blocks_by_kind(
-    problem: Problem, dots: Sequence[Dot], block: int
-) -> dict[tuple[Dot, int], list[int]]:
-    """The blocks' first channels, by their instruction and their width."""
-    channels, weights = problem.geometry.outputs, problem.known_weights(True)
-    kinds = defaultdict(list)
-    for width, start in block_starts(channels, block, dots[0].lanes):
-        own = None if weights is None else weights[start : start + width].reshape(width, -1)
-        dot = next(dot for dot in dots if own is None or suits(dot, own))
-        kinds[dot, width].append(start)
-    return kinds
+def _blocks_by_sweep(
+    problem: Problem, dots: Sequence[Dot], knobs: SlidingKnobs, target: Target
+) -> dict[Sweep, list[int]]:
+    """The first channels of the blocks that each sweep takes."""
+    geometry, weights = problem.geometry, problem.known_weights(True)
+    sweeps = defaultdict(list)
+    for block, start in block_starts(geometry.outputs, knobs.block, dots[0].lanes):
+        own = None if weights is None else weights[start : start + block].reshape(block, -1)
+        options = ((dot, 1 if own is None else weight_parts(dot, own)) for dot in dots)
+        dot, parts = next((dot, parts) for dot, parts in options if parts)
+        sweeps[Sweep(geometry.window, dot, block, knobs.phases, target, parts)].append(start)
+    return sweeps
 
 
 def _pack(
@@ -123,16 +131,20 @@ def _pack(
 ) -> BlockSet:
     operands, block, size = replace(operands, dot=sweep.dot), sweep.block, sweep.window.size
     firsts, shifts = (constant(each, "int32") for each in (starts, sweep.shifts))
+    parts = sweep.weight_parts
 
     def weight(kernel: Kernel, _: ir.Expr, at: ir.Expr, word: Sequence[ir.Expr], k: int) -> ir.Expr:
         channel = kernel.read(firsts)(at // block) + at % block
         row = kernel.read(shifts)(word[0]) + k
-        value = operands.centered_weight(kernel, 0, channel, row, word[1], 0)
+        value = operands.centered_weight(kernel, 0, channel, row, word[1] // parts, 0)
+        if parts > 1:
+            value = (value + word[1] % parts) // parts
         return te.if_then_else(
             tirx.all(row >= 0, row < size[0]), value, tirx.const(0, str(value.ty))
         )
 
-    channels, words = Channels(len(starts) * block, block, block), (len(sweep.shifts), size[1])
+    channels = Channels(len(starts) * block, block, block)
+    words = len(sweep.shifts), size[1] * parts
     packed = pack(group, reader.program, operands, channels, words, weight, with_weight_sums=False)
     weights = reader.read(packed.words, (len(starts), *words, block))
     blocks = BlockSet(sweep, len(starts), reader.read(firsts), weights, None)

@@ -1,5 +1,6 @@
 """The sliding window's outer loops: tasks, their bands, and their blocks of channels."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +18,9 @@ from qcompile.schedules.cpu.blockwise.statements import Buffers, as_type, counte
 from qcompile.schedules.cpu.depthwise.sliding.control import buffer_at
 from qcompile.schedules.cpu.depthwise.sliding.knobs import SlidingKnobs
 from qcompile.schedules.cpu.depthwise.sliding.layout import Sweep, bands_of, fields_of
-from qcompile.schedules.cpu.depthwise.sliding.results import PixelEpilogue
+from qcompile.schedules.cpu.depthwise.sliding.results import PixelEpilogue, ResultWriter
 from qcompile.schedules.cpu.depthwise.sliding.sweeps import Finished, SweepWriter
+from qcompile.schedules.tir.loops import unravel
 from qcompile.schedules.tir.vectors import element_of, lane_count
 
 
@@ -40,7 +42,7 @@ class BandWriter:
     sets: Sequence[BlockSet]
     x: te.Tensor
     padding: te.Tensor  # a row of the input's zero point
-    epilogue: PixelEpilogue
+    epilogues: Sequence[PixelEpilogue]  # a second one runs after each sweep
     buffers: Mapping[te.PlaceholderOp, ir.Var]
     results: Buffers
 
@@ -52,15 +54,17 @@ class BandWriter:
         knobs, window = self.knobs, self.geometry.window
         bands = bands_of(self.geometry, knobs.phases)
         loop = T.parallel if knobs.threaded else T.serial
-        with loop(0, self.geometry.images * bands * knobs.slices) as task:
-            image, band = task // (bands * knobs.slices), task // knobs.slices % bands
+        shape = self.geometry.images, bands, knobs.spans, knobs.slices
+        with loop(0, math.prod(shape)) as task:
+            image, band, span, part = unravel(task, shape)
             with IRBuilder() as builder, T.serial(0, 1):  # statements need a frame
-                self._task(image, band, task % knobs.slices)
+                self._task(image, band, span, part)
             # These regions tell depth-first tiling which rows a task touches.
             row, height = self._first_row(band), (knobs.phases - 1) * window.dilation[0] + 1
             top = row * window.strides[0] - window.padding[0]
             reads = [_rows(self.buffers[self.x.op], image, top, window.reach(0, height))]
-            reads += [_rows(self.buffers[x.op], image, row, height) for x in self.epilogue.images]
+            images = (x for each in self.epilogues for x in each.images)
+            reads += [_rows(self.buffers[x.op], image, row, height) for x in images]
             writes = [_rows(result, image, row, height) for result in self.results]
             block = s_tir.SBlock([], reads, writes, "task", builder.get().body)
             T.add_to_parent(s_tir.SBlockRealize([], True, block))
@@ -69,22 +73,22 @@ class BandWriter:
         dilation = self.geometry.window.dilation[0]
         return band // dilation * dilation * self.knobs.phases + band % dilation
 
-    def _task(self, image: ir.Expr, band: ir.Expr, part: ir.Expr) -> None:
+    def _task(self, image: ir.Expr, band: ir.Expr, span: ir.Expr, part: ir.Expr) -> None:
         """The last bands may be short, and then have code of their own."""
         geometry, knobs, by_phases = self.geometry, self.knobs, defaultdict(list)
         for each in range(bands_of(geometry, knobs.phases)):
             rows = range(self._first_row(each), geometry.rows, geometry.window.dilation[0])
             by_phases[min(len(rows), knobs.phases)].append(each)
+        row = self._first_row(band)
         for phases, run in by_phases.items():
             with when(band >= run[0], band <= run[-1]):
                 for blocks in self.sets:
                     first, end = ((part + n) * blocks.count // knobs.slices for n in (0, 1))
                     with T.serial(0, end - first) as index:
-                        self._block(blocks, first + index, image, self._first_row(band), phases)
+                        self._block(blocks, first + index, (image, row, span), phases)
 
-    def _block(
-        self, blocks: BlockSet, index: ir.Expr, image: ir.Expr, row: Position, phases: int
-    ) -> None:
+    def _block(self, blocks: BlockSet, index: ir.Expr, at: Sequence[ir.Expr], phases: int) -> None:
+        image, row, span = at
         geometry, sweep = self.geometry, replace(blocks.sweep, phases=phases)
         (down, across), start = (
             geometry.window.dilation,
@@ -97,9 +101,17 @@ class BandWriter:
             column = field + position * across - geometry.window.padding[1]
             return self._shifted(vector(rows[n], column * geometry.inputs, lanes=sweep.block))
 
+        writer = ResultWriter(
+            self.epilogues,
+            self.buffers,
+            self.results,
+            sweep,
+            geometry.columns,
+            lambda phase, column: (image, row + phase * down, column, start),
+        )
+
         def finish(field: Position, pixels: Sequence[Finished]) -> None:
-            places = [(image, row + p * down, field + c * across, start) for p, c, _ in pixels]
-            self.epilogue.write(self.buffers, self.results, places, [x for *_, x in pixels])
+            writer.finish([(p, field + c * across) for p, c, _ in pixels], [x for *_, x in pixels])
 
         zero = self._shifted(tirx.Broadcast(self.buffers[self.padding.op][0], sweep.block))
         weights = self.buffers[blocks.weights.op][index, 0, 0, 0]
@@ -107,8 +119,9 @@ class BandWriter:
         for fields in fields_of(geometry):
             with counted(fields.count) as n:
                 reader, finisher = (partial(each, fields.first + n) for each in (read, finish))
-                shifts = blocks.sweep.shifts
-                SweepWriter(sweep, shifts, reader, zero, weights, initial, finisher).write(fields)
+                operands = blocks.sweep.shifts, reader, zero, weights, initial
+                SweepWriter(sweep, *operands, finisher).write(fields, span, self.knobs.spans)
+        writer.finish_sweep()
 
     def _input_row(self, image: ir.Expr, row: Position, channel: ir.Expr) -> ir.Var:
         """That row from that channel on, or the padding if the row is outside the image."""

@@ -35,12 +35,15 @@ def _hidden(number: int) -> ir.Expr:
     return held(fenced(f32(number)).astype("int32"))
 
 
-def unrolled_loop(extent: int, factor: int, body: Callable[[Position], None]) -> None:
+def unrolled_loop(extent: Position, factor: int, body: Callable[[Position], None]) -> None:
     """A loop with `factor` copies of its body. Each has an exit, and so is a basic block."""
-    if extent == 1:
+    if not isinstance(extent, int):
+        end = held(extent)
+    elif extent > 1:
+        factor, end = min(factor, extent), _hidden(extent)
+    else:
         body(0)
         return
-    factor, end = min(factor, extent), _hidden(extent)
     with T.serial(0, (end + factor - 1) // factor) as step:
         for n in range(factor):
             if n:

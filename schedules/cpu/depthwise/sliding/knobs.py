@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from qcompile.schedules.core.dot import Dot
 from qcompile.schedules.core.knobs import BOTH, Space
-from qcompile.schedules.core.problem import Geometry, Problem
+from qcompile.schedules.core.problem import Problem
 from qcompile.schedules.cpu.depthwise.sliding.layout import Sweep, bands_of
 from qcompile.targets import Target
 
@@ -14,45 +16,69 @@ _TASKS_PER_THREAD = 4
 # The fewest multiply-adds that are threaded, in vectors. It is low, since a layer that runs on one
 # thread between threaded layers moves its data between cores twice.
 _PARALLEL_WORK = 2000
-_LINE_BYTES = 64
+_SHORTEST_SPAN = 16  # columns; each span loads its weights and first words again
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
+_USABLE_CACHE = 0.75
 
 
 @dataclass(frozen=True)
 class SlidingKnobs:
     block: int  # channels that slide along a band together
     phases: int  # output rows of a band
+    spans: int  # tasks that share a band's columns
     slices: int  # tasks that share a band's channels
     threaded: bool
 
 
 def is_faster(problem: Problem, target: Target) -> bool:
-    """Whether sliding beats a staged copy, which costs least where a store is wide and cheap."""
-    return problem.is_float or target.architecture != "x86_64"
+    """Whether sliding beats a staged copy. On x86, integers need their weights in registers."""
+    if problem.is_float or target.architecture != "x86_64":
+        return True
+    return target.vector_registers > 16 and max(problem.geometry.window.size) <= 3
 
 
 def sliding_space(
-    geometry: Geometry, dot: Dot, target: Target, threads: int
+    problem: Problem, dot: Dot, target: Target, threads: int, *, whole_rows: bool
 ) -> Space[SlidingKnobs]:
+    """With `whole_rows`, a band is one span."""
+    geometry = problem.geometry
     blocks = [n * dot.lanes for n in (1, 2, 4) if n * dot.lanes <= geometry.outputs]
-    narrow = dot.registers > 1 or dot.x_type == "float32"
-    block = blocks[0] if narrow else blocks[:2][-1]
+    block = blocks[0] if dot.registers > 1 or problem.is_float else blocks[:2][-1]
     rows = math.ceil(geometry.rows / geometry.window.dilation[0])
     heights = range(1, min(rows, _MOST_PHASES) + 1)
     # A float tile with more rows has too few columns to share its loads.
-    likely = heights[:2] if dot.x_type == "float32" else heights
-    phases = min(likely, key=lambda n: _cost(Sweep(geometry.window, dot, block, n, target)))
+    likely = heights[:2] if problem.is_float else heights
+    sweep = min((Sweep(geometry.window, dot, block, n, target) for n in likely), key=_cost)
+
     vectors = geometry.images * geometry.rows * geometry.columns * geometry.outputs / dot.lanes
     threaded = vectors * geometry.window.taps / dot.depth > _PARALLEL_WORK
-    most = max(1, geometry.outputs // _LINE_BYTES)
     tasks = _TASKS_PER_THREAD * threads if threaded and threads > 1 else 1
-    slices = min(most, math.ceil(tasks / geometry.images / bands_of(geometry, phases)))
+    per_band = math.ceil(tasks / geometry.images / bands_of(geometry, sweep.phases))
+    most_slices = max(1, geometry.outputs // _LINE_BYTES)
+    most_spans = 1 if whole_rows else max(1, geometry.columns // _SHORTEST_SPAN)
+    slices = min(most_slices, per_band)
+    spans = min(most_spans, math.ceil(max(per_band / slices, _caches_filled(problem, sweep))))
     free = {
         "block": blocks,
         "phases": heights,
-        "slices": range(1, most + 1),
+        "spans": range(1, most_spans + 1),
+        "slices": range(1, most_slices + 1),
         "threaded": BOTH if threads > 1 else (),
     }
-    return Space([SlidingKnobs(block, phases, slices, threaded)], free)
+    return Space([SlidingKnobs(block, sweep.phases, spans, slices, threaded)], free)
+
+
+def _caches_filled(problem: Problem, sweep: Sweep) -> float:
+    """How often a band fills the L1 cache with lines that the next block of channels needs too."""
+    geometry, size = problem.geometry, np.dtype(problem.x_type).itemsize
+    pixel = geometry.outputs * size
+    whole_lines = math.gcd(sweep.block * size, pixel) % _LINE_BYTES == 0
+    if whole_lines or geometry.outputs == sweep.block:
+        return 0
+    # Pixels that lie a power of two apart crowd into few of the cache's sets.
+    taken = max(min(pixel, _LINE_BYTES), math.gcd(pixel, _PAGE_BYTES))
+    pixels = sweep.input_rows * geometry.width + sweep.phases * geometry.columns
+    return pixels * taken / (_USABLE_CACHE * sweep.target.l1_bytes)
 
 
 def _cost(sweep: Sweep) -> float:

@@ -28,6 +28,8 @@ class Sweep:
     block: int
     phases: int
     target: Target
+    # 1, or 2 if the weights overflow the instruction's type: w = w // 2 + (w + 1) // 2.
+    weight_parts: int = 1
 
     @property
     def input_rows(self) -> int:
@@ -59,7 +61,8 @@ class Sweep:
 
     @property
     def _weight_registers(self) -> float:
-        return len(self.shifts) * self.window.size[1] * self._registers(self.dot.word_bytes)
+        words = len(self.shifts) * self.window.size[1] * self.weight_parts
+        return words * self._registers(self.dot.word_bytes)
 
     @property
     def _room(self) -> float:

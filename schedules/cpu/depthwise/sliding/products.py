@@ -1,5 +1,6 @@
 """The instructions that multiply a block of channels, and the shuffles that feed them."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from operator import add
@@ -41,13 +42,14 @@ def dots_of(target: Target, x_type: str) -> list[Dot]:
     return [_BYTE_PAIRS[dots[0].name], *dots] if dots[0].name in _BYTE_PAIRS else dots
 
 
-def suits(dot: Dot, weights: np.ndarray) -> bool:
-    """Whether `dot` is exact for these centered weights, given as [channel, tap]."""
+def weight_parts(dot: Dot, weights: np.ndarray) -> int:
+    """Into how many parts `dot` needs centered weights [channel, tap] split; 0 if it cannot."""
     limits = np.iinfo(dot.w_type)
-    if weights.min() < limits.min or weights.max() > limits.max:
-        return False
+    parts = math.ceil(max(1, weights.min() / limits.min, weights.max() / limits.max))
+    if not dot.int16_products:
+        return parts if parts <= 2 else 0
     # The only sum of two products that overflows int16 is twice -128 * -128.
-    return not dot.int16_products or (weights == limits.min).sum(axis=1).max() < 2
+    return int(parts == 1 and (weights == limits.min).sum(axis=1).max() < 2)
 
 
 def words_of(dot: Dot, target: Target, rows: Sequence[ir.Expr]) -> ir.Expr:

@@ -1,5 +1,6 @@
 """The statements that slide the window along one band, for one block of channels."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -7,11 +8,12 @@ from itertools import product
 
 from tvm import ir, tirx
 
-from qcompile.ops.serial import Position
+from qcompile.ops.serial import Position, when
 from qcompile.schedules.cpu.blockwise.statements import VectorVariable, once, vector
 from qcompile.schedules.cpu.depthwise.sliding.control import BlockEnds, buffer_from, unrolled_loop
 from qcompile.schedules.cpu.depthwise.sliding.layout import Fields, Sweep
 from qcompile.schedules.cpu.depthwise.sliding.products import accumulated, words_of
+from qcompile.schedules.tir.loops import round_up
 
 # An output's phase, its column in its field, and its accumulators.
 Finished = tuple[int, Position, ir.Expr]
@@ -30,32 +32,49 @@ class SweepWriter:
     finish: Callable[[Sequence[Finished]], None]
     _ends: BlockEnds = field(default_factory=BlockEnds)
 
-    def write(self, fields: Fields) -> None:
-        """One field: a loop over the tiles that read no padding, and the others around it."""
+    def write(self, fields: Fields, span: ir.Expr, spans: int) -> None:
+        """One span of a field: a loop over its share of the tiles that read no padding.
+
+        The first span also has the tiles before those, and the last one the tiles after them.
+        """
         sweep, inside, width = self.sweep, fields.inside, self.sweep.columns
         size, stride = sweep.window.size[1], sweep.window.strides[1]
         carried = max(0, size - stride) * sweep.carries_words
-        kept = {
-            place: VectorVariable(self._word(0, inside, {}, *place))
-            for place in product(range(sweep.word_rows), range(carried))
-        }
+        head = round_up(max(0, math.ceil((inside.start - carried) / stride)), width)
+        count = max(0, (min(fields.columns, (inside.stop - size) // stride + 1) - head) // width)
+        spans = max(1, min(spans, count // size))  # so that no later span starts in the padding
+        first, end = ((span + n) * count // spans for n in (0, 1))
+        nothing = tirx.Broadcast(tirx.const(0, sweep.dot.word_type), sweep.block)
+        places = product(range(sweep.word_rows), range(carried))
+        kept = {place: VectorVariable(nothing) for place in places}
 
-        def tile(offset: Position, first: int) -> None:
-            columns = range(first, min(first + width, fields.columns))
-            words = {(row, first * stride + n): once(x.value) for (row, n), x in kept.items()}
+        def start(offset: Position, column: int, inside: range) -> None:
+            for (row, n), each in kept.items():
+                each.set(self._word(offset, inside, {}, row, column * stride + n))
+
+        def tile(offset: Position, column: int) -> None:
+            columns = range(column, min(column + width, fields.columns))
+            words = {(row, column * stride + n): once(x.value) for (row, n), x in kept.items()}
             self._tile(offset, columns, inside, words)
             for (row, n), each in kept.items():
                 each.set(words[row, columns.stop * stride + n])
 
-        head = 0
-        while head * stride + carried < inside.start and head < fields.columns:
-            tile(0, head)
-            head += width
-        count = max(0, (min(fields.columns, (inside.stop - size) // stride + 1) - head) // width)
-        if count:
-            unrolled_loop(count, sweep.unrolled_tiles, lambda n: tile(n * width, head))
-        for first in range(head + count * width, fields.columns, width):
-            tile(0, first)
+        with when(span < spans):
+            with when(span < 1):
+                start(0, 0, inside)
+                for column in range(0, min(head, fields.columns), width):
+                    tile(0, column)
+            if spans > 1:
+                with when(span >= 1):
+                    start(first * width, head, range(inside.stop))
+            if count:
+                extent = count if spans == 1 else end - first
+                unrolled_loop(
+                    extent, sweep.unrolled_tiles, lambda n: tile((first + n) * width, head)
+                )
+            with when(span >= spans - 1):
+                for column in range(head + count * width, fields.columns, width):
+                    tile(0, column)
 
     def _word(self, offset: Position, inside: range, words: _Words, row: int, at: int) -> ir.Expr:
         """The word at a position, `offset` output columns further on. It is made only once."""
@@ -92,19 +111,21 @@ class SweepWriter:
         terms: dict[tuple[int, int], list[tuple[ir.Expr, ir.Expr]]] = {each: [] for each in totals}
 
         @cache
-        def weight(shift: int, tap: int) -> ir.Expr:
-            return vector(weights, (self.shifts.index(shift) * size + tap) * block, lanes=block)
+        def weight(shift: int, tap: int, part: int) -> ir.Expr:
+            word = (self.shifts.index(shift) * size + tap) * sweep.weight_parts + part
+            return vector(weights, word * block, lanes=block)
 
         def add(pixel: tuple[int, int]) -> None:
             totals[pixel].set(accumulated(dot, totals[pixel].value, terms[pixel]))
             terms[pixel].clear()
 
         positions = range(columns[0] * stride, columns[-1] * stride + size)
-        for row, at, pixel in product(range(sweep.word_rows), positions, totals):
+        parts = range(sweep.weight_parts)
+        for row, at, part, pixel in product(range(sweep.word_rows), positions, parts, totals):
             shift, tap = sweep.weight_rows(pixel[0]).get(row), at - pixel[1] * stride
             if shift is not None and 0 <= tap < size:
                 word = self._word(offset, inside, words, row, at)
-                terms[pixel].append((word, weight(shift, tap)))
+                terms[pixel].append((word, weight(shift, tap, part)))
                 if len(terms[pixel]) == dot.words:
                     add(pixel)
         for pixel in totals:
