@@ -68,8 +68,7 @@ def _is_scheduled(
         return sum(buffer.same_as(each) for each in (*loads, *stores))
 
     plain = [x for x in innermost if x.iter_vars and isinstance(x.body, tirx.BufferStore)]
-    matched = [x for x in innermost if _uses(buffer, x.match_buffers)]
-    only_those = len(plain) + len(matched) == len(innermost)
+    only_those = all(x in plain or _uses(buffer, x.match_buffers) for x in innermost)
     return only_those and accesses(function.body) == sum(map(accesses, plain))
 
 
