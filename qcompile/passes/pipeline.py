@@ -13,6 +13,7 @@ from qcompile.passes.channels_last import channels_last
 from qcompile.passes.clamps import simplify_clamps
 from qcompile.passes.common_subexpressions import merge_common_subexpressions
 from qcompile.passes.compact_parameters import compact_parameters
+from qcompile.passes.constant_channels import fold_constant_channels
 from qcompile.passes.dead_channels import narrow_dead_channels
 from qcompile.passes.dequantize import dequantize_graph
 from qcompile.passes.expand_fake_quant import expand_fake_quant
@@ -39,6 +40,7 @@ from qcompile.passes.sink_dequantize import sink_dequantize
 from qcompile.passes.tables import tabulate
 from qcompile.passes.tied_tables import share_tied_tables
 from qcompile.passes.unit_scales import fold_unit_scales
+from qcompile.passes.unread_channels import prune_channels
 from qcompile.passes.whole_slices import reshape_whole_slices
 from qcompile.passes.widened_codes import narrow_widened_codes
 from qcompile.reporting.progress import progress
@@ -98,6 +100,8 @@ def optimize(
         permute_flattened_weights(),
         merge_common_subexpressions(),
         fold_constants(),
+        fold_constant_channels(),
+        prune_channels(),
         tabulate(),
         *([] if dequantize else [fold_unit_scales()]),
         share_tied_tables(),
