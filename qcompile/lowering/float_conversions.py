@@ -31,6 +31,8 @@ from qcompile.targets import Target
 
 # Beyond this size, an accumulator plus either constant's bits is no finite, positive float.
 _MAX_ACCUMULATOR = 2**29
+# A scaled accumulator below this size converts to an int32 that has room for the zero point.
+_MAX_PRODUCT = 2**30
 # These ARM cores take as long to add a vector of floats as to convert it.
 _HALF_WIDTH_FLOATS = "cortex-a57", "cortex-a72"
 
@@ -112,7 +114,11 @@ def _by_additions(found: _Requantization | None) -> relax.Expr | None:
     bits = MAGIC_BITS if found.can_take(MAGIC_BITS) else None
     fits_int16 = found.stays_below(2**15 - 2**9, bits)  # which leaves room for the zero point
     even_zero = fits_int16 and not (found.zero % 2).any()
-    return found.rewritten(bits, magic=bool(bits), fits_int16=fits_int16, even_zero=even_zero)
+    facts = {"magic": bool(bits), "fits_int16": fits_int16, "even_zero": even_zero}
+    # Beyond the exact range such a float grows exponentially, so a small multiplier proves nothing.
+    if bits and not found.stays_below(_MAX_PRODUCT, bits):
+        facts["shrinks"] = False
+    return found.rewritten(bits, **facts)
 
 
 @np.errstate(over="ignore")
@@ -131,7 +137,7 @@ def _by_fused_product(found: _Requantization | None) -> relax.Expr | None:
     # An operand of the result's shape would enter the layer's workload, and orphan its records.
     if correction.shape == shape_of(found.call) or not np.isfinite(correction).all():
         return None
-    if found.can_take(RECTIFIED_BITS) and found.stays_below(2**30, RECTIFIED_BITS):
+    if found.can_take(RECTIFIED_BITS) and found.stays_below(_MAX_PRODUCT, RECTIFIED_BITS):
         return found.rewritten(RECTIFIED_BITS, constant(correction))
     return None
 

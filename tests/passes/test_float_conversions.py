@@ -11,14 +11,14 @@ from tests.schedules.harness import TARGETS, check, runnable
 from tests.tiers import tiered
 
 
-def layer(depth, bias, multiplier, zero):
+def layer(depth, bias, multiplier, zero, channels=16):
     """A matmul whose inputs sweep each channel's accumulators from the lowest to the highest."""
-    net, weights = Net(), np.tile(np.int8([127, -128, 1, -1]), (depth, 4))
+    net, weights = Net(), np.tile(np.resize(np.int8([127, -128, 1, -1]), channels), (depth, 1))
     ones = np.arange(depth) < np.linspace(0, depth, 13)[:, None]
     x = np.r_[ones * 255, np.arange(256)[:, None] * (np.arange(depth) == 0)].astype(np.uint8)
     zeros = constant(0, "uint8"), constant(0, "int8")
     acc = net.emit(ops.matmul(net.input("x", x.shape, "uint8"), constant(weights), *zeros))
-    acc = net.emit(relax.op.add(acc, constant(np.full(16, bias, np.int32))))
+    acc = net.emit(relax.op.add(acc, constant(np.full(channels, bias, np.int32))))
     return net.finish(net.emit(ops.requantize(acc, f32(multiplier), constant(zero)))), [x]
 
 
@@ -31,6 +31,7 @@ CASES = {
     "not saturated there": ((300, 5, 2e-5, np.int8(0)), False, True),
     "a product beyond int16": ((8, 5, 0.25, np.uint8(0)), True, False),
     "beyond int16 only as a magic float": ((400, 5, 2.3e-3, np.int8(3)), True, False),
+    "beyond int32 as a magic float, in one lane": ((8, 2**27, 0.01, np.int8(3), 1), True, False),
     "a dead channel": ((8, 2**30, 2**-25, np.int8(0)), False, True),
 }
 
