@@ -14,6 +14,7 @@ import pytest
 from qcompile.devices import DeviceError, open_device
 from qcompile.devices.hardware import read_hardware
 from qcompile.devices.shell import READY
+from qcompile.frontends import model_files
 from qcompile.targets import find_target
 from qcompile.tools.race import racing
 from qcompile.tools.race.peers import difference
@@ -128,6 +129,22 @@ class Interpreter(interpreter.Interpreter):
 def test_a_changed_model_has_no_peer(onnx_file):
     (row,) = racing.race(onnx_file, threads=[1], consts={"x": np.zeros((1, 8), "float32")}).rows
     assert (row.peer, row.peer_ms) == ("none, since options changed the model", None)
+
+
+@pytest.mark.slow
+def test_a_file_outside_the_models_folder_is_left_alone(tmp_path):
+    """Its copy would land outside the race's folder on the board."""
+    (outside := tmp_path / "notes").write_text("kept")
+    b, path = onnx_models.ModelBuilder(), tmp_path / "inner/model.onnx"
+    model = b.model(b.node("Relu", b.input("x", [8])))
+    unread = model.training_info.add().algorithm.initializer.add(data_type=onnx.TensorProto.FLOAT)
+    unread.data_location = onnx.TensorProto.EXTERNAL
+    unread.external_data.add(key="location", value="../notes")
+    path.parent.mkdir()
+    path.write_bytes(model.SerializeToString())
+    assert model_files(path) == [path]
+    assert racing.race(path, threads=[1]).rows[0].difference == 0
+    assert outside.read_text() == "kept"
 
 
 def test_mistakes(tflite_file, fails):

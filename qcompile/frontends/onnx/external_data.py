@@ -16,7 +16,14 @@ def external_files(content: bytes, folder: Path) -> list[Path]:
         model = onnx.load_model_from_string(content)
     except DecodeError:
         return []
-    return [folder / os.fsdecode(location) for location in dict.fromkeys(_locations(model))]
+    names = map(os.fsdecode, dict.fromkeys(_locations(model)))
+    return [folder / name for name in names if _stays_in_folder(name)]
+
+
+def _stays_in_folder(location: str) -> bool:
+    """ONNX refuses any other location, but only in the tensors that it reads."""
+    path = Path(os.path.normpath(location))
+    return not path.is_absolute() and os.pardir not in path.parts
 
 
 def _locations(message: Message) -> Iterator[str]:
