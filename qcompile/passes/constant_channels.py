@@ -44,10 +44,9 @@ def _fold_all(function: relax.Function) -> relax.Function:
         if op_name(call) != "relax.add" or len(readers[call.args[0]]) > 1:
             return None
         source, bias = calls.get(call.args[0]), value_of(call.args[1])
-        if source is None or bias is None or source.args[0] not in known:
+        if source is None or bias is None or (filters := filters_of(source)) is None:
             return None
-        filters = filters_of(source)
-        if filters is None or filters.is_depthwise:
+        if filters.is_depthwise or source.args[0] not in known:
             return None
         channels, values = known[source.args[0]]
         if (folded := _folded(source, filters, channels, values)) is None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from qcompile.graph import constant, dims, shape_of
+from qcompile.ops.run_time_sizes import arange
 from qcompile.passes.constant_channels import fold_constant_channels
 from qcompile.passes.pipeline import optimize
 from qcompile.passes.unread_channels import prune_channels
@@ -65,6 +66,14 @@ def test_a_constant_is_no_bias_where_a_window_sees_padding(kind, padded):
     n = Block(kind)
     module = n.finish(n.dense(n.dense(n.image(), WIDE, zero=True), 5, 3, padded=padded))
     assert widths(optimized(module))[0] in ((32, 48) if padded else (16,))
+
+
+def test_a_bias_may_follow_an_op_without_operands():
+    n = Block()
+    y = n.dense(n.dense(n.image(width=dims.variable("width", 1, 9)), WIDE, zero=True), 5)
+    positions = n.op("add", n.emit(arange(shape_of(y)[2], "int64")), constant(2, "int64"))
+    module = fold_constant_channels()(n.module({"y": y, "positions": positions}))
+    assert widths(prune_channels()(module)) == [16, 5]
 
 
 def test_a_channel_that_varies_by_pixel_is_not_constant():
