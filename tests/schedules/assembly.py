@@ -7,6 +7,7 @@ import tvm
 
 from qcompile.codegen.cpu.kernels import build_kernel
 from qcompile.lowering.pipeline import lower
+from qcompile.schedules.core.knobs import Choices
 from qcompile.targets import Target
 
 _MULTIPLY = re.compile(r"(u?smmla|sdot|smlal2?|smull2?|sadalp|vmlal|vmull)\S*\s+[vq]\d")
@@ -45,9 +46,9 @@ class Loop:
         ]
 
 
-def kernel_assembly(module: tvm.IRModule, target: Target) -> str:
+def kernel_assembly(module: tvm.IRModule, target: Target, choices: Choices | None = None) -> str:
     """The assembly of the kernels of a graph that is one layer."""
-    functions = lower(module, target, 1, []).functions_items()
+    functions = lower(module, target, 1, [], choices).functions_items()
     (kernel,) = (f for name, f in functions if not name.name_hint.startswith(("pack", "main")))
     return str(build_kernel(kernel, target).inspect_source("asm"))
 

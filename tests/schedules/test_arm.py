@@ -7,8 +7,12 @@ import pytest
 
 from qcompile import ops
 from qcompile.graph import constant
+from qcompile.lowering.pipeline import fuse
 from qcompile.ops import fixed_point
+from qcompile.schedules.core.knobs import Choice
+from qcompile.schedules.core.workload import workload_of
 from qcompile.targets import find_target
+from qcompile.tuning.tasks import groups_of
 from tests.schedules.assembly import hot_loop, kernel_assembly
 from tests.schedules.harness import check
 from tests.schedules.layers import convolution, of_arrays
@@ -73,6 +77,16 @@ def test_two_products_share_an_int16_unless_they_could_overflow(lowest, pairs, t
     x, w = np.full((5, 44), -128, np.int8), np.full((44, 20), lowest, np.int8)
     (layer,) = check([signed_matmul(x, w)], find_target("raspberry-pi-4"), tmp_path)
     assert ("smlal" in layer.method) == pairs
+
+
+def test_a_tuned_tile_keeps_the_instruction_that_it_has_registers_for():
+    module, _ = signed_matmul(np.ones((16, 256), np.int8), np.ones((256, 48), np.int8))
+    target, tile = find_target("raspberry-pi-4"), {"pixels": 4, "vectors": 4}
+    ((group, _),) = groups_of(fuse(module, target))
+    choices = {workload_of(group): {"contraction": Choice("contraction", tile)}}
+    loop = hot_loop(kernel_assembly(module, target, choices))
+    assert not loop.spills
+    assert (loop.mnemonics, loop.multiply_adds % 128) == ({"smull", "sadalp"}, 0)
 
 
 def epilogues(channels):

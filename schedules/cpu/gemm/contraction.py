@@ -35,7 +35,7 @@ from qcompile.schedules.cpu.gemm import register_tile, staging
 from qcompile.schedules.cpu.gemm.bands import Bands, FixedBands, RunTimeBands
 from qcompile.schedules.cpu.gemm.run_time_tiling import run_time_tilings
 from qcompile.schedules.cpu.gemm.runs import Runs, needs_staging, runs_of
-from qcompile.schedules.cpu.gemm.tiling import Tiling, is_small_tile, tilings
+from qcompile.schedules.cpu.gemm.tiling import Tiling, is_small_tile, register_tiles, tilings
 from qcompile.schedules.cpu.gemm.window_sums import has_summing_channel, window_sums
 from qcompile.schedules.cpu.instructions import dots_for
 from qcompile.schedules.cpu.packing import Channels, Packed, pack, zero_beyond
@@ -61,7 +61,7 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     )
     group = joining.joined_group(group, joined)
     operands = Operands(joining.joined_problem(problem, joined), operands.dot)
-    operands = _cheapest(operands)
+    operands = _cheapest(operands, program)
     sums_window = has_summing_channel(operands, initial)
     tiling = program.choose(tilings_of(operands, program, spare=int(sums_window)))
     return Contraction(
@@ -69,10 +69,14 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     ).lower()
 
 
-def _cheapest(operands: Operands) -> Operands:
+def _cheapest(operands: Operands, program: Program) -> Operands:
     """The operands with their instruction's form for symmetric weights, if the layer allows it."""
     problem, symmetric = operands.problem, operands.dot.symmetric
     if symmetric is None or not operands.centers_weights or problem.weight_range[0] < -127:
+        return operands
+    # That form needs more registers, and would spill a tile that was tuned without it.
+    tile = program.knobs and (program.knobs.get("pixels"), program.knobs.get("vectors"))
+    if tile and all(tile) and tile not in register_tiles(symmetric, program.target):
         return operands
     words = runs_of(operands).words
     return Operands(problem, symmetric) if known_divisor(words) % symmetric.words == 0 else operands
