@@ -17,7 +17,7 @@ from qcompile.schedules.core.knobs import Choice
 from qcompile.schedules.core.records import Outcome
 from qcompile.tuning.candidate_library import CandidateLibrary
 from qcompile.tuning.clock import Clock
-from qcompile.tuning.fleet import CONNECT_SECONDS, FAILURES, Fleet
+from qcompile.tuning.fleet import CONNECT_SECONDS, FAILURES, Fleet, cause_of
 from qcompile.tuning.harness import TIMED_LAYER
 from qcompile.tuning.tasks import TuningTask
 
@@ -107,7 +107,7 @@ class CandidateBatch:
         except FAILURES as error:
             self._loaded = None  # the failure may have corrupted the process's memory
             self._fleet.reconnect(self._device)
-            raise _CandidateError(error) from None
+            raise _CandidateError(cause_of(error, self._device)) from None
 
     def _measure(self, library: CandidateLibrary, choice: Choice) -> None:
         def measure() -> np.ndarray:

@@ -40,6 +40,11 @@ RECONNECT_ATTEMPTS, PAUSE_SECONDS = 5, 3
 _log = logging.getLogger("qcompile")
 
 
+def cause_of(failure: Exception, device: RunnerDevice) -> str:
+    """The message without the library's path and the device's address, since records are shared."""
+    return str(failure).rpartition(f"{device.name}: ")[2]
+
+
 class DeviceLostError(Exception):
     """A device no longer runs even a trivial library, so its job goes to another."""
 

@@ -10,7 +10,7 @@ from qcompile.devices.runner import RunnerDevice
 from qcompile.errors import DeviceError
 from qcompile.tuning.candidate_library import CandidateLibrary
 from qcompile.tuning.clock import GRACE_SECONDS, Clock
-from qcompile.tuning.fleet import FAILURES, Fleet
+from qcompile.tuning.fleet import FAILURES, Fleet, cause_of
 from qcompile.tuning.model_builds import ModelBuild
 from qcompile.tuning.significance import LOOKS, is_settled
 from qcompile.tuning.tasks import TuningSetup
@@ -138,7 +138,7 @@ class ModelTimer:
                     return action(device)
                 except FAILURES as error:
                     self._fleet.reconnect(device)
-                    cause = str(error).rpartition(".so on ")[2]
+                    cause = cause_of(error, device)
             raise BuildFailedError(f"cannot time the whole model: {cause}")
 
         return self._fleet.submit(job).result()

@@ -91,6 +91,7 @@ def test_a_crash_a_hang_and_wrong_bytes_cost_a_trial_each(
     assert "ended early" in crash
     assert "no answer" in hang
     assert "differs" in wrong
+    assert address not in crash + hang
     assert (report.trials, len(lines_of(records, "measured"))) == (4, 1)
     assert report.default_ms > 0
     assert psutil.wait_procs(runners(), 10)[1] == []
