@@ -14,7 +14,7 @@ from qcompile.schedules.core.knobs import Choice, Choices, UnfitError
 from qcompile.schedules.core.layouts import digest_of
 from qcompile.schedules.core.problem import problem_of
 from qcompile.schedules.core.workload import workload_of
-from qcompile.schedules.cpu import attention, depthwise, generic, views, winograd
+from qcompile.schedules.cpu import attention, depthwise, last_axes, views, winograd
 from qcompile.schedules.cpu.attention import append
 from qcompile.schedules.cpu.blockwise import activations, matmul
 from qcompile.schedules.cpu.depthwise import sliding
@@ -53,7 +53,7 @@ TEMPLATES = {
 }
 
 RULES = {
-    Target: Rules(TEMPLATES, generic.lower, scalar_reason),
+    Target: Rules(TEMPLATES, last_axes.lower, scalar_reason),
     Gpu: Rules(cuda.TEMPLATES, cuda.generic.lower, cuda.slow_reason),
 }
 

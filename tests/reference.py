@@ -148,7 +148,10 @@ def _sizes(values, denominators, shape, dtype):
     return exact.astype(str(dtype)).reshape(shape)
 
 
-def _weighted_sum(offset, shift, *terms, dtype):
+def _weighted_sum(offset, shift, *terms, dtype, high_shift=None):
+    if high_shift is not None:
+        parts = zip(terms[::3], terms[1::3], terms[2::3], strict=True)
+        terms = [each for x, low, high in parts for each in (x, np.int64(high) * 2**16 + low)]
     total = offset + sum(
         x.astype(np.int64) * weight for x, weight in zip(terms[::2], terms[1::2], strict=True)
     )
@@ -172,7 +175,7 @@ def _centered(q, zero):
     return q.astype(np.int64) - zero.astype(np.int64)
 
 
-def _dequantize(q, scale, zero):
+def _dequantize(q, scale, zero, **_):
     wide = np.int64 if q.dtype == np.int64 else np.int32
     return _centered(q, zero).astype(wide).astype(np.float32) * scale
 
@@ -472,6 +475,9 @@ OPS = {
     "qcompile.scale_by_product": lambda acc, a, b: np.float32(acc) * (a * b),
     "qcompile.fmod": np.fmod,
     "qcompile.floor_divide": lambda a, b: np.float32(np.floor(np.float64(a) / b)),
+    "qcompile.centered_product": lambda a, y, b, z, **_: np.int32(
+        _centered(a, y) * _centered(b, z)
+    ),
     "qcompile.weighted_sum": _weighted_sum,
     "qcompile.fraction_product": _fraction_product,
     "qcompile.rounded_product": _rounded_product,

@@ -1,4 +1,4 @@
-"""Quantizes a model's float inputs without dividing, which takes ARM cores up to ten cycles.
+"""Quantizes a model's inputs and resizes without dividing, which takes ARM cores up to ten cycles.
 
     quantize(x / scale) == quantize(fma(x, high, x * low))
 
@@ -24,7 +24,7 @@ from qcompile.passes.analysis import axes
 from qcompile.passes.rewrite import Rewriter, rule_pass, scalar_of, typical_size_of
 
 # The reciprocal becomes part of the kernel, which equal layers could otherwise share. So only the
-# ops that prepare a large input qualify.
+# ops that prepare a large input qualify, and resizes, of which a model has few.
 _FEWEST_ELEMENTS = 1024
 _MOVES = RESHAPE, axes.PERMUTE, axes.TAKE, *axes.SLICES, *axes.PADS
 
@@ -39,7 +39,8 @@ def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     scale, zero = map(scalar_of, call.args[1:])
     if scale is None or zero is None or zero.dtype.name not in BYTES:
         return None
-    if not 2**-60 < scale < 2**60 or not _prepares_input(graph, call.args[0]):
+    is_rare = graph.match(call.args[0], ops.RESAMPLE) or _prepares_input(graph, call.args[0])
+    if not 2**-60 < scale < 2**60 or not is_rare:
         return None
     parts = reciprocal_parts(scale, zero)
     return parts and call_op(ops.QUANTIZE, *call.args, high=parts[0], low=parts[1])

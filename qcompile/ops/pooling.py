@@ -33,6 +33,8 @@ MAX_POOL = "relax.nn.max_pool2d"
 
 # A window up to this size is one expression, so that it fuses with what follows.
 _UNROLLED_TAPS = 9
+# Up to this many bytes of a larger window's row are added in 16 bits, before the sum is widened.
+_INT16_TAPS = 20
 
 
 def sum_pool(
@@ -104,7 +106,20 @@ def sum_pool_expression(x: te.Tensor, zero: te.Tensor, **geometry: Any) -> te.Te
         seen = window.read(x, at, tap, offset)
         return seen - offset if str(x.dtype) == "float32" else rounding.centered(seen, offset)
 
-    return _pool(x, window, read, add, te.sum)
+    height, width = window.size
+    is_large = dims.least(window.taps) > _UNROLLED_TAPS and isinstance(width, int)
+    if not is_large or str(x.dtype) == "float32" or any(end != 0 for end in window.padding):
+        return _pool(x, window, read, add, te.sum)
+    run = max(n for n in range(1, _INT16_TAPS + 1) if width % n == 0)
+
+    def pooled(*at: ir.Expr) -> ir.Expr:
+        r, s = te.reduce_axis((0, height), "r"), te.reduce_axis((0, width // run), "s")
+        taps = (window.read(x, at, (r, s * run + n), offset).astype("int16") for n in range(run))
+        centered = reduce(add, taps) - offset.astype("int16") * tirx.const(run, "int16")
+        return te.sum(centered.astype("int32"), [r, s])
+
+    batch, *image, channels = extents(x)
+    return compute((batch, *window.output_size(*image), channels), pooled, "pool")
 
 
 def _larger_number(so_far: ir.Expr, x: ir.Expr) -> ir.Expr:

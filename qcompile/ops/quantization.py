@@ -12,7 +12,7 @@ from tvm import ir, relax, te, tirx
 from qcompile.errors import CompileError
 from qcompile.graph import Shape, dtype_of, shape_of
 from qcompile.graph.dims import broadcast_shapes
-from qcompile.ops import rounding
+from qcompile.ops import rounding, wrapping
 from qcompile.ops.registry import call_op, define_op, elementwise, expect_broadcast, expect_dtype
 
 QUANTIZE = "qcompile.quantize"
@@ -22,6 +22,7 @@ REQUANTIZE = "qcompile.requantize"
 SCALE_BY_PRODUCT = "qcompile.scale_by_product"
 HYBRID_ZERO_POINT = "qcompile.hybrid_zero_point"
 WEIGHTED_SUM = "qcompile.weighted_sum"
+CENTERED_PRODUCT = "qcompile.centered_product"
 LOOKUP = "qcompile.lookup"
 
 BYTES = ("uint8", "int8")
@@ -67,9 +68,17 @@ def weighted_sum(
 ) -> relax.Call:
     """saturate(offset + sum(q * weight) >> shift), where the int32 sum may wrap on its way.
 
-    `terms` are quantized tensors and their weights in turn.
+    `terms` are quantized tensors and their weights in turn. With the attribute `high_shift`, which
+    is `shift` less 16, each weight comes as two operands: its signed low and high 16 bits.
     """
     return call_op(WEIGHTED_SUM, offset, shift, *terms, dtype=dtype)
+
+
+def centered_product(
+    a: relax.Expr, a_zero: relax.Expr, b: relax.Expr, b_zero: relax.Expr
+) -> relax.Call:
+    """(a - a_zero) * (b - b_zero) of 8-bit values, in int32."""
+    return call_op(CENTERED_PRODUCT, a, a_zero, b, b_zero)
 
 
 def lookup(codes: relax.Expr, table: relax.Expr) -> relax.Call:
@@ -99,7 +108,9 @@ def _quantize_away_type(scaled: relax.Expr, zero: relax.Expr) -> tuple[Shape, st
     return shape_of(scaled), dtype_of(zero)
 
 
-def _dequantize_type(q: relax.Expr, scale: relax.Expr, zero: relax.Expr) -> tuple[Shape, str]:
+def _dequantize_type(
+    q: relax.Expr, scale: relax.Expr, zero: relax.Expr, **_: object
+) -> tuple[Shape, str]:
     expect_dtype("the input", q, *QUANTIZED_TYPES, *ACCUMULATOR_TYPES)
     expect_dtype("the zero point", zero, dtype_of(q))
     _check_parameters(q, scale, zero)
@@ -133,15 +144,51 @@ def _hybrid_zero_point_type(low: relax.Expr, high: relax.Expr) -> tuple[Shape, s
     return broadcast_shapes(shape_of(low), shape_of(high)), "int8"
 
 
-def _weighted_sum_type(*operands: relax.Expr, dtype: str) -> tuple[Shape, str]:
+def _weighted_sum_type(*operands: relax.Expr, dtype: str, **_: object) -> tuple[Shape, str]:
     return broadcast_shapes(*map(shape_of, operands)), str(dtype)
 
 
-def _weighted_sum(offset: ir.Expr, shift: ir.Expr, *terms: ir.Expr, dtype: str) -> ir.Expr:
+def _weighted_sum(
+    offset: ir.Expr, shift: ir.Expr, *terms: ir.Expr, dtype: str, high_shift: int | None = None
+) -> ir.Expr:
+    if high_shift is not None:
+        return rounding.saturate(
+            _high_half(offset, *terms) >> tirx.const(int(high_shift), "int16"), str(dtype)
+        )
     total = offset.astype("uint32")
     for q, weight in zip(terms[::2], terms[1::2], strict=True):
         total += q.astype("int32").astype("uint32") * weight.astype("uint32")
     return rounding.saturate(tirx.reinterpret("int32", total) >> shift, str(dtype))
+
+
+def _high_half(offset: ir.Expr, *terms: ir.Expr) -> ir.Expr:
+    """The high 16 bits of a weighted sum, to which the weights' high halves add directly."""
+
+    def of_values(*values: ir.Expr) -> ir.Expr:
+        total = offset
+        for q, low in zip(values, terms[1::3], strict=True):
+            total = wrapping.add(total, q.astype("int32") * low.astype("int32"))
+        half = (total >> 16).astype("int16")
+        for q, high in zip(values, terms[2::3], strict=True):
+            half = wrapping.add(half, wrapping.multiply(q.astype("int16"), high.astype("int16")))
+        return half
+
+    return rounding.let_all(terms[::3], of_values)
+
+
+def _centered_product_type(*operands: relax.Expr, **_: object) -> tuple[Shape, str]:
+    for operand in operands:
+        expect_dtype("an input", operand, *BYTES)
+    return broadcast_shapes(*map(shape_of, operands)), "int32"
+
+
+def _centered_product(
+    a: ir.Expr, a_zero: ir.Expr, b: ir.Expr, b_zero: ir.Expr, widening: bool = False
+) -> ir.Expr:
+    """The factors stay in 16 bits for a CPU that has a `widening` multiplication."""
+    dtype = "int16" if widening else "int32"
+    x, y = (q.astype(dtype) - zero.astype(dtype) for q, zero in ((a, a_zero), (b, b_zero)))
+    return x.astype("int32") * y.astype("int32")
 
 
 def _lookup_type(q: relax.Expr, table: relax.Expr) -> tuple[Shape, str]:
@@ -165,4 +212,5 @@ define_op(REQUANTIZE, _requantize_type, elementwise(rounding.requantize))
 define_op(SCALE_BY_PRODUCT, _scale_by_product_type, elementwise(_scale_by_product))
 define_op(HYBRID_ZERO_POINT, _hybrid_zero_point_type, elementwise(rounding.hybrid_zero_point))
 define_op(WEIGHTED_SUM, _weighted_sum_type, elementwise(_weighted_sum))
+define_op(CENTERED_PRODUCT, _centered_product_type, elementwise(_centered_product))
 define_op(LOOKUP, _lookup_type, elementwise(_lookup, whole=1))

@@ -184,8 +184,12 @@ def centered(q: ir.Expr, zero: ir.Expr) -> ir.Expr:
     return q.astype(wide) - zero.astype(wide)
 
 
-def dequantize(q: ir.Expr, scale: ir.Expr, zero: ir.Expr) -> ir.Expr:
-    return product(centered(q, zero).astype("float32"), scale)
+def dequantize(
+    q: ir.Expr, scale: ir.Expr, zero: ir.Expr, symmetric: bool = False, exact: bool = False
+) -> ir.Expr:
+    """If `symmetric`, the zero point is 0. A product that is `exact` may join a later sum."""
+    real = centered(q, tirx.const(0, scalar_type(q)) if symmetric else zero).astype("float32")
+    return real * scale if exact else product(real, scale)
 
 
 def requantize(
@@ -201,8 +205,8 @@ def requantize(
 ) -> ir.Expr:
     """The `fp32` rounding of ONNX Runtime and XNNPACK: even(f32(acc) * multiplier) + zero.
 
-    The flags are facts that allow fewer instructions. If the multiplier `shrinks` an int32, the
-    product needs no bounds before it is converted. With `magic`, `acc` holds `MAGIC_BITS` as well.
+    The flags are facts that allow fewer instructions. A product that `shrinks` to fit an int32
+    needs no bounds before it is converted. With `magic`, `acc` holds `MAGIC_BITS` as well.
     A product that `fits_int16` is rounded by an addition, which an `even_zero` can join without
     moving the ties.
 

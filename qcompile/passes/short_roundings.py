@@ -6,6 +6,10 @@ for 8-bit operands, and likewise for a difference or a single operand. The integ
 for, and kept only if they give the float result for every pair of quantized values. No such
 integers exist where the scales produce exact ties.
 
+    quantize(dequantize(a) * dequantize(b)) == requantize(centered_product(a, b), m)
+
+where one operand is broadcast, as in squeeze-and-excite. The multiplier is searched for likewise.
+
     quantize(x, s) == requantize(x, 1 / s)
 
 where s is a power of two, as quantizers for NPUs choose it: the reciprocal is then exact.
@@ -24,10 +28,10 @@ import tvm
 from tvm import relax
 
 from qcompile import ops
-from qcompile.graph import constant, dtype_of, op_name, value_of
+from qcompile.graph import constant, dtype_of, op_name, shape_of, value_of
 from qcompile.graph.evaluation import evaluate_op
-from qcompile.ops.on_arrays import dequantized, quantized
-from qcompile.ops.quantization import BYTES, WEIGHTED_SUM, weighted_sum
+from qcompile.ops.on_arrays import dequantized, quantized, requantized
+from qcompile.ops.quantization import BYTES, WEIGHTED_SUM, centered_product, weighted_sum
 from qcompile.ops.registry import call_op
 from qcompile.passes.rewrite import Rewriter, rule_pass, scalar_of
 
@@ -44,7 +48,8 @@ def shorten_roundings() -> tvm.transform.Pass:
 
 def _rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
     if op_name(call) == ops.QUANTIZE and not graph.is_constant(call.args[0]):
-        in_integers = _in_integers(graph, call)
+        multiplies = graph.match(call.args[0], "relax.multiply")
+        in_integers = (_product_in_integers if multiplies else _in_integers)(graph, call)
         return _by_reciprocal(call) if in_integers is None else in_integers
     if op_name(call) == ops.REQUANTIZE and dtype_of(call.args[0]) == "int32":
         multiplier = value_of(call.args[1])
@@ -65,6 +70,26 @@ def _by_reciprocal(call: relax.Call) -> relax.Expr | None:
     if known is None or math.frexp(known[0])[0] != 0.5:
         return None
     return ops.requantize(real, constant(1 / known[0], "float32"), zero)
+
+
+def _product_in_integers(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
+    factors, result = graph.match(call.args[0], "relax.multiply"), _literals(*call.args[1:])
+    terms = [graph.match(x, ops.DEQUANTIZE) for x in factors]
+    given = [known for term in terms if term and (known := _literals(*term[1:]))]
+    # A product of equal shapes often ends a convolution, whose tuning records name its ops.
+    if result is None or len(given) < 2 or shape_of(factors[0]) == shape_of(factors[1]):
+        return None
+    (a_scale, a_zero), (b_scale, b_zero) = given
+    a, b = np.ix_(*(np.arange(256) + np.iinfo(zero.dtype).min for _, zero in given))
+    wanted = quantized(dequantized(a, *given[0]) * dequantized(b, *given[1]), *result)
+    products = ((a - a_zero) * (b - b_zero)).astype(np.int32)
+    ideal = float(a_scale) * float(b_scale) / float(result[0])
+    for nudge in _WEIGHT_OFFSETS if abs(ideal) < _MAX_SMALL_MULTIPLIER else ():
+        multiplier = np.asarray(ideal + nudge * np.spacing(np.float32(ideal)), np.float32)
+        if np.array_equal(requantized(products, multiplier, result[1]), wanted):
+            product = centered_product(terms[0][0], constant(a_zero), terms[1][0], constant(b_zero))
+            return ops.requantize(product, constant(multiplier), call.args[2])
+    return None
 
 
 def _in_integers(graph: Rewriter, call: relax.Call) -> relax.Expr | None:

@@ -2,8 +2,9 @@
 
     f(q) == lookup(q, f(all 256 quantized values))
 
-where f is any subgraph of elementwise ops whose other operands are constant scalars. The table is
-left as ops on a constant, so the same kernels compute it, at load. Bit-exact.
+where f is any subgraph of elementwise ops whose other operands are constants that are the same
+everywhere. The table is left as ops on a constant, so the same kernels compute it, at load.
+Bit-exact.
 """
 
 import numpy as np
@@ -18,6 +19,7 @@ from qcompile.graph import (
     op_name,
     operands_of,
     shape_of,
+    value_of,
     with_operands,
 )
 from qcompile.ops.quantization import BYTES
@@ -47,11 +49,36 @@ def tabulate() -> tvm.transform.Pass:
     return function_pass("Tabulate", _tabulate)
 
 
+def _is_uniform(calls: dict[relax.Var, relax.Call], x: relax.Expr) -> bool:
+    """Whether a constant has one value throughout, as an image's mean for each channel may."""
+    if size_of(x) == 1:
+        return True
+    if op_name(calls.get(x)) == ops.DEQUANTIZE:
+        return all(_is_uniform(calls, operand) for operand in operands_of(calls[x]))
+    value = value_of(x)
+    return (
+        value is not None
+        and value.size > 0
+        and value.tobytes() == value.flat[0].tobytes() * value.size
+    )
+
+
+def _only_value(graph: Rewriter, calls: dict[relax.Var, relax.Call], x: relax.Expr) -> relax.Expr:
+    """A constant that `_is_uniform`, as a scalar."""
+    if size_of(x) == 1:
+        return axes.as_scalar(graph, x)
+    if (value := value_of(x)) is not None:
+        return constant(value.flat[0])
+    operands = [_only_value(graph, calls, operand) for operand in operands_of(calls[x])]
+    return graph.emit(with_operands(calls[x], operands))
+
+
 def _roots(function: relax.Function) -> dict[relax.Var, relax.Expr]:
     """Maps each elementwise function of one 8-bit tensor to the earliest such tensor, its root."""
     varying = set(function.params)
     roots: dict[relax.Var, relax.Expr] = {}
-    for var, call in calls_of(function).items():
+    calls = calls_of(function)
+    for var, call in calls.items():
         operands = operands_of(call)
         inputs = [x for x in operands if x in varying]
         if not inputs:
@@ -64,7 +91,9 @@ def _roots(function: relax.Function) -> dict[relax.Var, relax.Expr]:
             and dtype_of(root) in BYTES
             and typical_size_of(root) > 1
             and shape_of(root) == shape_of(var)
-            and all(roots.get(x, x) == root if x in varying else size_of(x) == 1 for x in operands)
+            and all(
+                roots.get(x, x) == root if x in varying else _is_uniform(calls, x) for x in operands
+            )
         ):
             roots[var] = root
     return roots
@@ -129,7 +158,8 @@ def _tabulate(function: relax.Function) -> relax.Function:
         if roots.get(var) not in tabulated:
             return None
         operands = [
-            tables[x] if x in tables else axes.as_scalar(graph, x) for x in operands_of(calls[var])
+            tables[x] if x in tables else _only_value(graph, calls, x)
+            for x in operands_of(calls[var])
         ]
         tables[var] = graph.emit(with_operands(calls[var], operands))
         return ops.lookup(roots[var], tables[var]) if var in costly else None

@@ -5,7 +5,7 @@ Short rows are split into planes instead, and an input that runs the other way i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -33,6 +33,7 @@ _UNROLLED_REDUCTION = 32
 FEWEST_LANES = 4
 # From this many `_operations`, splitting a row into planes pays; from that many, more lanes do.
 _SOME_OPERATIONS, _MANY_OPERATIONS = 12, 16
+STORED = "stored"  # the name of a tensor that is never inlined
 
 
 def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
@@ -40,17 +41,25 @@ def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
     return kernel.call(outputs, partial(schedule, program.target))
 
 
-def declare(group: Group, program: Program) -> tuple[Kernel, list[te.Tensor]]:
+def declare(
+    group: Group, program: Program, expression: Callable[[Group, Kernel], te.Tensor] | None = None
+) -> tuple[Kernel, list[te.Tensor]]:
+    """The kernel and its results. `expression` replaces the anchor's plain one."""
     kernel = group.kernel(program, group.op.rpartition(".")[2] or "elementwise")
     if group.anchor is None:
-        runs = _mergeable_axes(group)
-        merge = partial(_merge_axes, runs, len(group.shape))
+        merge = axis_merger(group)
         outputs = group.finish(kernel, merge(group.shape), None, reshape=merge)
     else:
-        anchor, rank = group.tensor(kernel, group.anchor), len(group.shape)
+        anchor = expression(group, kernel) if expression else group.tensor(kernel, group.anchor)
+        rank = len(group.shape)
         # A scalar is seen as one element, so that there is a loop to mark.
         outputs = group.finish(kernel, group.shape or (1,), lambda *i: anchor(*i[:rank]))
     return kernel, outputs
+
+
+def axis_merger(group: Group) -> Callable[[Shape], Shape]:
+    """Gives the shapes of an elementwise group's tensors the fewest axes that they can share."""
+    return partial(_merge_axes, _mergeable_axes(group), len(group.shape))
 
 
 def _mergeable_axes(group: Group) -> list[list[int]]:
@@ -72,9 +81,9 @@ def _is_procedure(body: s_tir.SBlock) -> bool:
     return not isinstance(body.body, tirx.BufferStore)
 
 
-def schedule(target: Target, sch: s_tir.Schedule) -> None:
+def schedule(target: Target, sch: s_tir.Schedule, lanes: int | None = None) -> None:
     for block in inline(sch):
-        schedule_block(sch, block, target)
+        schedule_block(sch, block, target, lanes=lanes)
 
 
 def inline(sch: s_tir.Schedule) -> list[SBlockRV]:
@@ -89,6 +98,7 @@ def inline(sch: s_tir.Schedule) -> list[SBlockRV]:
         # A reduction's loops cannot be cut where its input is pieced together.
         pieced = cuts and any(sch.get(reader).init is not None for reader in readers)
         stored = pieced or any(_is_procedure(sch.get(reader)) for reader in readers)
+        stored |= body.name_hint == STORED
         if body.init is not None or body.writes[0].source in outputs or stored:
             kept.append(block)
             continue
@@ -194,13 +204,18 @@ def _planes_of(body: s_tir.SBlock, shape: Shape, length: Extent) -> tuple[int, l
 
 
 def schedule_block(
-    sch: s_tir.Schedule, block: SBlockRV, target: Target, *, threaded: bool = True
+    sch: s_tir.Schedule,
+    block: SBlockRV,
+    target: Target,
+    *,
+    threaded: bool = True,
+    lanes: int | None = None,
 ) -> None:
     """Threads and vectorizes one block.
 
     Lanes take adjacent results, so each result of a reduction adds its elements in their order.
     """
-    body, lanes = sch.get(block), lanes_of(sch, block, target)
+    body, lanes = sch.get(block), lanes or lanes_of(sch, block, target)
     rank = sum(var.iter_type == tirx.IterVar.DataPar for var in body.iter_vars)
     loops = sch.get_loops(block)[-len(body.iter_vars) :]
     kept, reduced = loops[:rank], loops[rank:]

@@ -19,11 +19,13 @@ from qcompile.schedules.tir.edge_blocks import version_edge_blocks
 from qcompile.schedules.tir.edge_tiles import version_edge_tiles
 from qcompile.schedules.tir.guards import drop_idle_guards
 from qcompile.schedules.tir.independent_loops import mark_independent_loops
+from qcompile.schedules.tir.integer_division import divide_as_floats
 from qcompile.schedules.tir.interleaving import interleave_words
 from qcompile.schedules.tir.partial_tiles import shorten_partial_tiles
 from qcompile.schedules.tir.planes import split_into_planes
 from qcompile.schedules.tir.prefetch import prefetch_panels
 from qcompile.schedules.tir.size_ranges import assume_size_ranges
+from qcompile.schedules.tir.strided_loads import shuffle_strided_loads
 from qcompile.schedules.tir.strips import cut_into_strips
 from qcompile.schedules.tir.tasks import fuse_tasks
 from qcompile.schedules.tir.transposes import transpose_tiles
@@ -86,6 +88,8 @@ def lowering(target: Target) -> tvm.transform.Pass:
             s_tir.transform.RewriteUnsafeSelect(),
             prefetch_panels,
             fuse_tasks,
+            shuffle_strided_loads,
+            *[divide_as_floats] * (target.architecture != "armv7"),
             interleave_words(target.vector_bytes),
             *_FINISHING[target.architecture](target.vector_bytes),
             wrap_unsigned,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 from tvm import relax
 
 from qcompile import ops
@@ -11,8 +12,11 @@ from qcompile.graph.dims import greatest, typical
 from qcompile.ops.quantization import BYTES
 from qcompile.schedules.core.group import Group, is_elementwise
 from qcompile.schedules.cpu.generic import FEWEST_LANES, vector_axis
+from qcompile.schedules.cpu.last_axes import POOLS, expression_for
 from qcompile.schedules.cpu.reductions.resized_argmax import position_in
 from qcompile.schedules.tir.planes import FEWEST_ROWS, WIDEST_ROW
+from qcompile.schedules.tir.strided_loads import LONGEST_STRIDE
+from qcompile.schedules.x86.tables import WIDE_ENTRIES, has_wide_tables
 from qcompile.targets import Target
 
 # Layers with fewer elements take no time either way.
@@ -34,6 +38,11 @@ def _is_float_arithmetic(var: relax.Var, call: relax.Call) -> bool:
     return (rounds or computes) and dtype_of(call.args[0] if rounds else var) == "float32"
 
 
+def _holds_table(dtype: str, target: Target) -> bool:
+    is_wide = 8 * np.dtype(dtype).itemsize in WIDE_ENTRIES
+    return dtype in BYTES or (is_wide and has_wide_tables(target.vector_bytes))
+
+
 def _in_planes(group: Group, axis: int) -> bool:
     """Whether the input and the result, from `axis` on, are many short rows."""
     source = shape_of(group.operands[0])
@@ -45,21 +54,20 @@ def _reasons(group: Group, target: Target) -> Iterator[str]:
     for var, call in group.calls.items():
         if target.architecture == "armv7" and _is_float_arithmetic(var, call):
             yield "ARMv7's vectors flush subnormals, so its float arithmetic goes lane by lane"
-        if op_name(call) == ops.LOOKUP and dtype_of(var) not in BYTES:
+        if op_name(call) == ops.LOOKUP and not _holds_table(dtype_of(var), target):
             yield "it looks up entries that are wider than a byte"
-        if op_name(call) == "relax.divide" and "int" in dtype_of(var):
-            yield "it divides integers, which vector units cannot"
+        divides = op_name(call) == "relax.divide" and "int" in dtype_of(var)
+        if divides and target.architecture == "armv7":
+            yield "it divides integers, which ARMv7's vectors cannot"
     if group.op in (ops.TOP_POSITIONS, ops.SUPPRESS, ops.SUPPRESS_EACH):
         yield "it ranks elements, with branches that depend on their values"
     if group.op == ops.TRUE_POSITIONS:
         yield "it lists positions, each in a place that depends on those before it"
-    if group.op == ops.BLOCK_TAKE:
-        yield "it gathers rows of a table that is interleaved for a matmul"
     if group.op in (ops.SCATTER, ops.CUMULATE) and typical(group.shape[-1]) < FEWEST_LANES:
         yield "each element waits for an earlier one, and too few run side by side"
     if group.op in (ops.BLEND_ROWS, ops.ALIGN_REGIONS) and typical(group.shape[-1]) < FEWEST_LANES:
         yield "it gathers pixels that have too few channels to fill a vector"
-    if group.anchor is None or not group.shape or not group.operands:
+    if group.anchor is None or not group.shape or not group.operands or expression_for(group):
         return
     if position_in(group) is not None:  # it looks up one float for all classes of a pixel
         return
@@ -71,7 +79,10 @@ def _reasons(group: Group, target: Target) -> Iterator[str]:
             yield "it gathers along its last axes"
     strided = group.op == "relax.strided_slice" and attributes["kept"][along].step != 1
     if strided and not _in_planes(group, along):
-        yield "it slices its last axis with a stride"
-    pool = group.op in (ops.MAX_POOL, ops.SUM_POOL)
-    if pool and any(attributes["padding"]) and along < len(group.shape) - 1:
+        if along < len(group.shape) - 1 and math.prod(group.shape[along + 1 :]) != 1:
+            yield "it slices short rows with a stride"
+        elif abs(attributes["kept"][along].step) > LONGEST_STRIDE:
+            yield f"it slices its last axis with a stride of more than {LONGEST_STRIDE}"
+    padded = group.op in POOLS and any(attributes["padding"])
+    if padded and along < len(group.shape) - 1:
         yield "it has padding, and too few channels to fill a vector"

@@ -13,12 +13,14 @@ from tvm.target.codegen import llvm_lookup_intrinsic_id
 from qcompile.graph.dim_expressions import extent_from
 
 
-def peephole(name: str, kind: type, replace: Callable[[Any], ir.Expr]) -> tvm.transform.Pass:
-    """The pass that offers each node of that kind to `replace`, outermost first."""
+def peephole(
+    name: str, kind: type, replace: Callable[[Any], ir.Expr], order: str = "pre"
+) -> tvm.transform.Pass:
+    """The pass that offers each node of that kind to `replace`, by default outermost first."""
 
     @tirx.transform.prim_func_pass(opt_level=0, name=name)
     def run(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
-        body = tvm_ffi.structural_map(function.body, [(kind, replace)], order="pre")
+        body = tvm_ffi.structural_map(function.body, [(kind, replace)], order=order)
         return function.with_body(body)
 
     return run
@@ -82,10 +84,10 @@ def calls_llvm(call: ir.Call, name: str) -> bool:
     return is_intrinsic and int(call.args[0]) == llvm_lookup_intrinsic_id(f"llvm.{name}")
 
 
-def table_indices(load: ir.TensorLoad) -> ir.Expr | None:
-    """The vector of bytes that indexes a LUT of 256 bytes, or None for any other load."""
+def table_indices(load: ir.TensorLoad, bits: int = 8) -> ir.Expr | None:
+    """The vector of bytes that indexes a LUT of 256 such entries, or None for any other load."""
     table, index = load.source, load.indices[0]
-    if table.dtype.bits != 8 or [extent_from(extent) for extent in table.shape] != [256]:
+    if table.dtype.bits != bits or [extent_from(extent) for extent in table.shape] != [256]:
         return None
     if not isinstance(index, tirx.Cast) or not str(index.value.ty).startswith("uint8x"):
         return None

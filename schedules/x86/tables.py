@@ -1,9 +1,11 @@
-"""Looking bytes up in a table of 256 that is held in registers.
+"""Looking values up in a table of 256 that is held in registers.
 
 The byte shuffle holds 16 entries at a time. AVX-512's permutation of 16-bit words holds 128.
+Its permutations also serve tables whose entries have 16 or 32 bits.
 """
 
 import math
+from functools import partial
 
 import tvm
 import tvm_ffi
@@ -15,6 +17,12 @@ from qcompile.schedules.tir.vectors import joined, lane_count, pieces, table_ind
 _SHUFFLES = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 _ROW = 16
 _WORDS = 32  # in a register of AVX-512
+WIDE_ENTRIES = 16, 32
+
+
+def has_wide_tables(vector_bytes: int) -> bool:
+    """Whether lookups of `WIDE_ENTRIES` bits stay in registers. Narrower ones lose to loads."""
+    return vector_bytes == 2 * _WORDS
 
 
 def shuffle_bytes(byte: ir.Expr, source: ir.Expr, lanes: int) -> ir.Expr:
@@ -29,6 +37,9 @@ def shuffle_tables(vector_bytes: int) -> tvm.transform.Pass:
     """The pass over vectorized code, for registers of that size."""
 
     def replace(load: ir.TensorLoad) -> ir.Expr:
+        for bits in WIDE_ENTRIES if has_wide_tables(vector_bytes) else ():
+            if (indices := table_indices(load, bits)) is not None:
+                return let(indices, partial(_wide_entries, load.source))
         indices = table_indices(load)
         if indices is None or not _ROW // 4 <= lane_count(indices) <= vector_bytes:
             return load
@@ -67,6 +78,29 @@ def _by_rows(table: tirx.Buffer, indices: ir.Expr) -> ir.Expr:
         return tirx.Select(lower, choose(start, half), choose(start + half, half))
 
     return choose(0, 256)
+
+
+def _wide_entries(table: tirx.Buffer, indices: ir.Expr) -> ir.Expr:
+    """An index's low bits pick from each pair of registers, and each further bit between halves."""
+    bits = table.dtype.bits
+    lanes, dtype = 16 * _WORDS // bits, f"uint{bits}"
+    name, vector = (
+        f"llvm.x86.avx512.vpermi2var.{'hi' if bits == 16 else 'd'}.512",
+        f"{dtype}x{lanes}",
+    )
+
+    def choose(start: int, length: int, held: ir.Expr) -> ir.Expr:
+        half = length // 2
+        if half == lanes:
+            rows = (tirx.BufferLoad(table, [tirx.Ramp(start + at, 1, lanes)]) for at in (0, half))
+            first, second = (tirx.reinterpret(vector, row) for row in rows)
+            return tirx.call_llvm_pure_intrin(vector, name, first, held, second)
+        lower = tirx.EQ(held & _all(half, dtype, lanes), _all(0, dtype, lanes))
+        return tirx.Select(lower, choose(start, half, held), choose(start + half, half, held))
+
+    found = [choose(0, 256, part.astype(vector)) for part in pieces(indices, lanes)]
+    count = lane_count(indices)
+    return tirx.reinterpret(f"{table.dtype}x{count}", joined(found, count))
 
 
 def _by_words(table: tirx.Buffer, indices: ir.Expr) -> ir.Expr:

@@ -19,7 +19,7 @@ from qcompile.ops import fixed_point, gates
 from qcompile.ops.eight_bit.declaration import PREFIX
 from qcompile.ops.indexed import COMBINATIONS
 from qcompile.ops.movement import SIZED_PAD, SIZED_SLICE
-from qcompile.ops.quantization import scale_by_product, weighted_sum
+from qcompile.ops.quantization import centered_product, scale_by_product, weighted_sum
 from qcompile.ops.resampling import FILTER_WEIGHTS
 from qcompile.targets import find_target
 from tests import reference
@@ -111,6 +111,7 @@ def fixed(n, q):
         gates.gate_logistic(short),
         gates.gate_tanh(short, 3),
         weighted_sum(i32(77), i32(9), q, i32(-700), dtype="int8"),
+        centered_product(q, i8(-128), q, i8(127)),
         ops.lookup(q, f32(np.arange(256))),
     ]
 

@@ -35,6 +35,15 @@ def test_nearly_all_sums_go_to_integers_and_none_changes():
     assert sum(run_time_ops(result) == ["weighted_sum"] for result in results) >= 36
 
 
+def test_most_broadcast_products_go_to_integers_and_none_changes():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(12):
+        scales = rng.uniform(0.02, 0.3), 1 / 255, rng.uniform(0.02, 0.3)
+        module, inputs = every_pair("multiply", scales, (9, -128, 0), ["int8"] * 3)
+        found.append(run_time_ops(checked(shorten_roundings(), module, *inputs)))
+    assert found.count(["centered_product", "requantize"]) >= 8
+
+
 @pytest.mark.parametrize(
     "scales", [(1.5, 3, 3), (1e9, 1, 1e-3), (1e18, 1e18, 1e-18), (1, 1, 0), (np.inf, 1, 3)]
 )

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from qcompile.graph import dtype_of, value_of
+from qcompile import ops
+from qcompile.graph import constant, dtype_of, value_of
 from qcompile.passes.tables import tabulate
 from tests.passes.graphs import Net, calls, checked, f32, optimized, run_time_ops
 
@@ -72,3 +73,11 @@ def test_a_table_holds_bytes_if_it_can_and_floats_if_it_must():
 def test_no_table_for(build):
     net = Net()
     assert not calls(checked(tabulate(), net.finish(build(net))), "lookup")
+
+
+@pytest.mark.parametrize(("means", "tables"), [([7, 7, 7], 1), ([7, 7, 8], 0)])
+def test_a_constant_that_is_the_same_everywhere_counts_as_a_scalar(means, tables):
+    net = Net()
+    mean = net.emit(ops.dequantize(constant(means, "int8"), f32(0.5), constant(1, "int8")))
+    module = net.finish(net.op("exp", net.op("subtract", net.real(90, 3), mean)))
+    assert len(calls(checked(tabulate(), module), "lookup")) == tables

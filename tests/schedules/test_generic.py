@@ -170,9 +170,9 @@ def test_a_tensor_too_large_to_index_is_refused(function):
 
 
 def test_scalar_paths_are_named(tmp_path):
-    table, picks = constant(floats(256)), constant([3, 0, 0, 2], "int32")
+    table, picks = constant(np.arange(256)), constant([3, 0, 0, 2], "int32")
     problems = [
-        of_arrays(lambda x: op.strided_slice(x, [0], [0], [3000], [2]), bytes_(3000)),
+        of_arrays(lambda x: op.strided_slice(x, [0], [0], [3001], [5]), bytes_(3001)),
         of_arrays(lambda x: ops.lookup(x, table), bytes_(2000)),
         of_arrays(lambda x: op.take(x, picks, axis=1), bytes_(300, 40)),
         of_arrays(lambda x: op.take(x, picks, axis=1), bytes_(300, 4)),
