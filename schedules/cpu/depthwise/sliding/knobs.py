@@ -46,9 +46,12 @@ def sliding_space(
     block = blocks[0] if dot.registers > 1 or problem.is_float else blocks[:2][-1]
     rows = math.ceil(geometry.rows / geometry.window.dilation[0])
     heights = range(1, min(rows, _MOST_PHASES) + 1)
-    # A float tile with more rows has too few columns to share its loads.
-    likely = heights[:2] if problem.is_float else heights
-    sweep = min((Sweep(geometry.window, dot, block, n, target) for n in likely), key=_cost)
+    first, *taller = (Sweep(geometry.window, dot, block, n, target) for n in heights)
+    if dot.depth == 1:
+        # A taller tile has too few columns to share its loads. On ARM, whose instructions take no
+        # operand from memory, it also spills unless the words are carried.
+        taller = [x for x in taller[:1] if x.carries_words or target.architecture == "x86_64"]
+    sweep = min([first, *taller], key=_cost)
 
     vectors = geometry.images * geometry.rows * geometry.columns * geometry.outputs / dot.lanes
     threaded = vectors * geometry.window.taps / dot.depth > _PARALLEL_WORK

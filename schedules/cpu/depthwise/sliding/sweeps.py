@@ -98,6 +98,8 @@ class SweepWriter:
                     self._ends.end_block()
         for each in waiting:
             self.finish([each])
+        if not sweep.carries_words:
+            self._ends.end_block()
 
     def _accumulate(
         self, offset: Position, phases: range, columns: range, inside: range, words: _Words
