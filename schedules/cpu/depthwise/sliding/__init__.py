@@ -31,7 +31,7 @@ from qcompile.schedules.cpu import epilogue, generic
 from qcompile.schedules.cpu.blockwise.statements import Buffers, written_by
 from qcompile.schedules.cpu.depthwise.sliding.bands import BandWriter, BlockSet
 from qcompile.schedules.cpu.depthwise.sliding.knobs import SlidingKnobs, is_faster, sliding_space
-from qcompile.schedules.cpu.depthwise.sliding.layout import Sweep, block_starts
+from qcompile.schedules.cpu.depthwise.sliding.layout import WindowSweep, block_starts
 from qcompile.schedules.cpu.depthwise.sliding.products import dots_of, weight_parts
 from qcompile.schedules.cpu.depthwise.sliding.results import PixelEpilogue, deferred_lookup
 from qcompile.schedules.cpu.packing import Channels, pack
@@ -109,7 +109,7 @@ def _why_not(group: Group, geometry: Geometry, dot: Dot) -> str:
 
 def _blocks_by_sweep(
     problem: Problem, dots: Sequence[Dot], knobs: SlidingKnobs, target: Target
-) -> dict[Sweep, list[int]]:
+) -> dict[WindowSweep, list[int]]:
     """The first channels of the blocks that each sweep takes."""
     geometry, weights = problem.geometry, problem.known_weights(True)
     sweeps = defaultdict(list)
@@ -117,7 +117,7 @@ def _blocks_by_sweep(
         own = None if weights is None else weights[start : start + block].reshape(block, -1)
         options = ((dot, 1 if own is None else weight_parts(dot, own)) for dot in dots)
         dot, parts = next((dot, parts) for dot, parts in options if parts)
-        sweeps[Sweep(geometry.window, dot, block, knobs.phases, target, parts)].append(start)
+        sweeps[WindowSweep(geometry.window, dot, block, knobs.phases, target, parts)].append(start)
     return sweeps
 
 
@@ -125,7 +125,7 @@ def _pack(
     group: Group,
     reader: Kernel,
     operands: Operands,
-    sweep: Sweep,
+    sweep: WindowSweep,
     starts: list[int],
     initial: np.ndarray | None,
 ) -> BlockSet:

@@ -17,7 +17,7 @@ from qcompile.schedules.core.problem import Geometry
 from qcompile.schedules.cpu.blockwise.statements import Buffers, as_type, counted, vector
 from qcompile.schedules.cpu.depthwise.sliding.control import buffer_at
 from qcompile.schedules.cpu.depthwise.sliding.knobs import SlidingKnobs
-from qcompile.schedules.cpu.depthwise.sliding.layout import Sweep, bands_of, fields_of
+from qcompile.schedules.cpu.depthwise.sliding.layout import WindowSweep, bands_of, fields_of
 from qcompile.schedules.cpu.depthwise.sliding.results import PixelEpilogue, ResultWriter
 from qcompile.schedules.cpu.depthwise.sliding.sweeps import Finished, SweepWriter
 from qcompile.schedules.tir.loops import unravel
@@ -28,7 +28,7 @@ from qcompile.schedules.tir.vectors import element_of, lane_count
 class BlockSet:
     """The blocks of channels that have one width and one instruction."""
 
-    sweep: Sweep
+    sweep: WindowSweep
     count: int
     starts: te.Tensor  # each block's first channel
     weights: te.Tensor  # [block, shift, column of the window, channel]

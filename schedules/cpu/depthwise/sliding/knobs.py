@@ -8,7 +8,7 @@ import numpy as np
 from qcompile.schedules.core.dot import Dot
 from qcompile.schedules.core.knobs import BOTH, Space
 from qcompile.schedules.core.problem import Problem
-from qcompile.schedules.cpu.depthwise.sliding.layout import Sweep, bands_of
+from qcompile.schedules.cpu.depthwise.sliding.layout import WindowSweep, bands_of
 from qcompile.targets import Target
 
 _MOST_PHASES = 4
@@ -46,7 +46,7 @@ def sliding_space(
     block = blocks[0] if dot.registers > 1 or problem.is_float else blocks[:2][-1]
     rows = math.ceil(geometry.rows / geometry.window.dilation[0])
     heights = range(1, min(rows, _MOST_PHASES) + 1)
-    first, *taller = (Sweep(geometry.window, dot, block, n, target) for n in heights)
+    first, *taller = (WindowSweep(geometry.window, dot, block, n, target) for n in heights)
     if dot.depth == 1:
         # A taller tile has too few columns to share its loads. On ARM, whose instructions take no
         # operand from memory, it also spills unless the words are carried.
@@ -71,7 +71,7 @@ def sliding_space(
     return Space([SlidingKnobs(block, sweep.phases, spans, slices, threaded)], free)
 
 
-def _caches_filled(problem: Problem, sweep: Sweep) -> float:
+def _caches_filled(problem: Problem, sweep: WindowSweep) -> float:
     """How often a band fills the L1 cache with lines that the next block of channels needs too."""
     geometry, size = problem.geometry, np.dtype(problem.x_type).itemsize
     pixel = geometry.outputs * size
@@ -84,7 +84,7 @@ def _caches_filled(problem: Problem, sweep: Sweep) -> float:
     return pixels * taken / (_USABLE_CACHE * sweep.target.l1_bytes)
 
 
-def _cost(sweep: Sweep) -> float:
+def _cost(sweep: WindowSweep) -> float:
     """The instructions for one output, of which a load counts as half."""
     size, stride = sweep.window.size[1], sweep.window.strides[1]
     products = size * sum(len(sweep.weight_rows(phase)) for phase in range(sweep.phases))

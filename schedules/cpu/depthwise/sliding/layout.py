@@ -16,7 +16,7 @@ _MOST_COLUMNS = 8
 
 
 @dataclass(frozen=True)
-class Sweep:
+class WindowSweep:
     """One way of sliding the window along a band, for a block of channels.
 
     A word holds `dot.depth` successive rows of the band's input. Its output rows, the *phases*,

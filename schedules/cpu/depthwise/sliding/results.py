@@ -14,7 +14,7 @@ from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Kernel
 from qcompile.schedules.cpu.blockwise.statements import Buffers, across_lanes, store_vector, vector
 from qcompile.schedules.cpu.depthwise.sliding.control import unrolled_loop
-from qcompile.schedules.cpu.depthwise.sliding.layout import Sweep
+from qcompile.schedules.cpu.depthwise.sliding.layout import WindowSweep
 from qcompile.schedules.cpu.depthwise.sliding.products import side_by_side
 from qcompile.schedules.tir.vectors import element_of, lane_count, pieces
 from qcompile.targets import Target
@@ -101,7 +101,7 @@ class ResultWriter:
         epilogues: Sequence[PixelEpilogue],
         buffers: Mapping[te.PlaceholderOp, ir.Var],
         results: Buffers,
-        sweep: Sweep,
+        sweep: WindowSweep,
         columns: int,
         place: Callable[[int, Position], Sequence[Position]],
     ) -> None:

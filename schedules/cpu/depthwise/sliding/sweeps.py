@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from qcompile.ops.serial import Position, when
 from qcompile.schedules.cpu.blockwise.statements import VectorVariable, once, vector
 from qcompile.schedules.cpu.depthwise.sliding.control import BlockEnds, buffer_from, unrolled_loop
-from qcompile.schedules.cpu.depthwise.sliding.layout import Fields, Sweep
+from qcompile.schedules.cpu.depthwise.sliding.layout import Fields, WindowSweep
 from qcompile.schedules.cpu.depthwise.sliding.products import accumulated, words_of
 from qcompile.schedules.tir.loops import round_up
 
@@ -23,7 +23,7 @@ _Words = dict[tuple[int, int], ir.Expr]
 
 @dataclass(frozen=True)
 class SweepWriter:
-    sweep: Sweep
+    sweep: WindowSweep
     shifts: Sequence[int]  # of the packed weights, which also serve bands with more phases
     read: Callable[[int, Position], ir.Expr]  # the block's input, by row of the band and position
     padding: ir.Expr  # the same, outside the image
