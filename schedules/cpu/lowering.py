@@ -14,6 +14,7 @@ from qcompile.schedules.arm.peepholes import (
     round_by_adding,
     round_by_converting,
 )
+from qcompile.schedules.arm.quotients import multiply_by_reciprocals
 from qcompile.schedules.tir.compaction import compact_buffers
 from qcompile.schedules.tir.edge_blocks import version_edge_blocks
 from qcompile.schedules.tir.edge_tiles import version_edge_tiles
@@ -74,6 +75,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             transpose_tiles,
             split_into_planes,
             mark_independent_loops(target.vector_bytes),
+            *[multiply_by_reciprocals] * (target.architecture == "aarch64"),
             cut_into_strips,
             assume_size_ranges,
             tirx.transform.StmtSimplify(),

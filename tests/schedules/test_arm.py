@@ -130,3 +130,23 @@ def test_epilogues_are_exact_in_vectors_of_any_length(target, tmp_path):
 def test_epilogues_use_their_instructions(target, instructions):
     for (module, _), instruction in zip(epilogues(16), instructions, strict=True):
         assert f"\t{instruction}\t" in kernel_assembly(module, find_target(target))
+
+
+def quantized_near_ties(dtype):
+    """Each row has a scale of its own, and floats on both sides of its ties."""
+    rng, info = np.random.default_rng(0), np.finfo(np.float32)
+    edges = [info.smallest_subnormal, 2.0**-120, 2.0**-96, 2.0**96, 2.0**112, 2 - 2.0**-23, -0.3]
+    scales = np.float32([*edges, *2 ** rng.uniform(-100, 100, 400)])[:, None]
+    half = 2 ** (np.iinfo(dtype).bits - 1)
+    ties = np.float32(scales * (rng.integers(-half, half, (len(scales), 100)) + 0.5))
+    x = np.hstack([(ties.view(np.int32) + step).view(np.float32) for step in (-1, 0, 1)])
+    x[:, :7] = np.nan, np.inf, -np.inf, info.max, info.min, info.smallest_subnormal, -0.0
+    return of_arrays(lambda x, scale: ops.quantize(x, scale, constant(3, dtype)), x, scales)
+
+
+def test_quantizing_by_a_reciprocal_is_exact(tmp_path):
+    problems = [quantized_near_ties(dtype) for dtype in ("int8", "int16")]
+    target = find_target("aarch64-neon")
+    assert re.search(r"\tfml[as]\t", kernel_assembly(problems[0][0], target))
+    with np.errstate(over="ignore", invalid="ignore"):
+        check(problems, target, tmp_path)
