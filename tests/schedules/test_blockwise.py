@@ -90,15 +90,16 @@ def test_gives_the_same_bits_on_each_instruction(target, instruction, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["x86-64-avx2", "aarch64-i8mm"])
+@pytest.mark.parametrize("target", ["x86-64-avx2", "aarch64-dotprod", "aarch64-i8mm"])
 def test_other_blocks_and_the_ends_of_the_ranges(target, tmp_path):
     _check(OTHERS, target, tmp_path)
 
 
 @pytest.mark.slow
-def test_any_tiling_gives_the_same_bits(tmp_path, monkeypatch):
+@pytest.mark.parametrize("target", ["host", "aarch64-i8mm"])
+def test_any_tiling_gives_the_same_bits(target, tmp_path, monkeypatch):
     harness.choose_at_random(np.random.default_rng(1), monkeypatch)
-    _check(OTHERS, "host", tmp_path)
+    _check(OTHERS, target, tmp_path)
 
 
 def _tied_layers(rng, batch, length):

@@ -8,7 +8,8 @@
             run the epilogue on the tile
 
 A strip's weights are read from memory once, where they lie in the library's file, and stay in the
-cache for the other rows. Every result is computed in one order, whichever tile it falls in.
+cache for the other rows. With ARM's `sdot` they are unpacked once for all whole tiles.
+Every result is computed in one order, whichever tile it falls in.
 """
 
 import math
@@ -25,6 +26,7 @@ from qcompile.graph.dim_expressions import kernel_expression
 from qcompile.ops import blockwise
 from qcompile.ops.block_weights import PANEL, widened_scale
 from qcompile.ops.registry import read_broadcast
+from qcompile.ops.rounding import MAGIC_BITS
 from qcompile.ops.serial import Position, scratch, when
 from qcompile.schedules.core.group import Group
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
@@ -42,18 +44,19 @@ from qcompile.schedules.cpu.blockwise.statements import (
     across_lanes,
     as_type,
     counted,
+    from_magic,
     once,
     store_vector,
     vector,
     written_by,
 )
+from qcompile.schedules.cpu.blockwise.strip_weights import StripWeights
 from qcompile.schedules.cpu.blockwise.tiling import StripTiling, strip_tilings
-from qcompile.schedules.tir.loops import power_of_two, unravel
+from qcompile.schedules.tir.loops import hidden_count, power_of_two, unravel
 from qcompile.schedules.tir.prefetch import hint
 from qcompile.schedules.tir.strips import substitute
 
-# The cache lines of weights by which prefetching leads, to cover the latency of memory.
-_PREFETCHED_LINES = 64
+_MAGIC_RANGE = 2**22  # of the integers that `from_magic` converts
 
 
 def lower(group: Group, program: Program) -> Lowered | Declined:
@@ -133,12 +136,24 @@ class _BlockMatmul:
                 (tiles * tiling.rows, others, 1, tiling.row_columns),
             ):
                 if count != 0:
+                    weights = self._weights(strip, count if height > 1 else 0)
                     with counted(count) as tile:
                         row = kernel_expression(first) + tile * height
                         for result in results if height > 1 else ():
                             self._prefetch_results(result, strip, row, height)
-                        self._band(totals, strip, row, height, width)
+                        self._band(totals, weights, row, height, width)
                         self._finish(totals, strip, columns, epilogue, row, height)
+
+    def _weights(self, strip: ir.Expr, tiles: Extent) -> StripWeights:
+        """The strip's weights, for that many tiles of several rows."""
+        products, words = self.products, self.operands[1]
+        length = math.gcd(self.block, 8 if isinstance(products, FloatProducts) else LONGEST_RUN)
+        weights = StripWeights(
+            words, self.bits, self.zero, self.tiling, strip, products.dot.lanes, length
+        )
+        if tiles != 0 and isinstance(products, ByteProducts) and products.shares_units:
+            return weights.prepare(products, tiles)
+        return weights
 
     def _prefetch_results(self, result: ir.Var, strip: ir.Expr, row: ir.Expr, height: int) -> None:
         """A tile's rows lie too far apart for the hardware to fetch them ahead of the stores."""
@@ -148,21 +163,19 @@ class _BlockMatmul:
             for column in (*range(0, width, PANEL), width - 1):
                 T.add_to_parent(hint(result, row + r, strip * width + column))
 
-    def _band(self, totals: ir.Var, strip: ir.Expr, row: ir.Expr, height: int, width: int) -> None:
+    def _band(
+        self, totals: ir.Var, weights: StripWeights, row: ir.Expr, height: int, width: int
+    ) -> None:
         """Fills `totals` with `height` rows of a strip, by register tiles of `width` channels."""
         lanes, strip_width = self.products.dot.lanes, self.tiling.strip
-        panels, span = int(self.operands[1].shape[0]), max(width, PANEL)
+        span = max(width, PANEL)
         zero = tirx.Broadcast(tirx.const(0, "float32"), lanes)
         with counted(strip_width // span) as part:
-            first = strip * (strip_width // PANEL) + part * (span // PANEL)
             for column in range(0, span, width):
                 starts = range(column, column + width, lanes)
-                places = [(first + c // PANEL, c % PANEL) for c in starts]
-                if panels * PANEL % strip_width:  # a last strip that is not full repeats a panel
-                    places = [(tirx.min(panel, panels - 1), lane) for panel, lane in places]
                 tile = [[VectorVariable(zero) for _ in starts] for _ in range(height)]
                 with counted(self.blocks) as block:
-                    self._add_block(tile, row, places, block)
+                    self._add_block(tile, row, weights, part * (span // PANEL), starts, block)
                 for r, vectors in enumerate(tile):
                     for start, total in zip(starts, vectors, strict=True):
                         store_vector(totals, total.value, r * strip_width + part * span + start)
@@ -171,11 +184,14 @@ class _BlockMatmul:
         self,
         tile: list[list[VectorVariable]],
         row: Position,
-        places: list[tuple[ir.Expr, int]],
+        weights: StripWeights,
+        skipped: Position,
+        channels: range,
         block: Position,
     ) -> None:
         products, lanes = self.products, self.products.dot.lanes
         x, _, scales, zeros = self.operands
+        places = [weights.place(skipped, channel) for channel in channels]
 
         def of_block(buffer: ir.Var) -> list[ir.Expr]:
             return [vector(buffer, panel, block, lane, lanes=lanes) for panel, lane in places]
@@ -184,19 +200,20 @@ class _BlockMatmul:
             return x[row + r, block, self.block // 4 + word]
 
         for buffer in (each for each in (scales, zeros) if len(each.shape)):
-            self._prefetch(buffer, places, block)
+            weights.prefetch(buffer, skipped, channels, block)
         w_zeros = [as_type(products.accumulator_type, zero) for zero in of_block(zeros)]
         add: Callable[[TileRun], None]
         if isinstance(products, FloatProducts):
             nothing = tirx.Broadcast(tirx.const(0, "float32"), lanes)
             initial = [[nothing for _ in places] for _ in tile]
-            add = partial(products.add, zeros=[once(zero) for zero in w_zeros])
+            whole = str(zeros.dtype) == "uint8"
+            add = partial(products.add, zeros=[once(zero) for zero in w_zeros], whole=whole)
         else:
             words = [extra(r, blockwise.SUM_WORD) for r in range(len(tile))]
-            initial = self._corrections(products.weight_offset(self.bits), words, w_zeros)
+            initial = self._corrections(weights.offset(products), words, w_zeros)
             add = products.add
         accumulators = [[VectorVariable(value) for value in values] for values in initial]
-        self._add_runs(add, accumulators, row, places, block)
+        self._add_runs(add, accumulators, row, weights, skipped, channels, block)
         w_scales = [once(widened_scale(scale)) for scale in of_block(scales)]
         for r, pair in enumerate(zip(tile, accumulators, strict=True)):
             for total, each, w_scale in zip(*pair, w_scales, strict=True):
@@ -205,56 +222,56 @@ class _BlockMatmul:
                 else:
                     x_scale = tirx.reinterpret("float32", extra(r, blockwise.SCALE_WORD))
                     x_scale = tirx.Broadcast(x_scale, lanes)
-                    total.set(total.value + blockwise.scaled_sum(each.value, x_scale, w_scale))
+                    real = from_magic(each.value) if self._uses_magic else each.value
+                    total.set(total.value + blockwise.scaled_sum(real, x_scale, w_scale))
+
+    @property
+    def _uses_magic(self) -> bool:
+        """Whether accumulators start from `MAGIC_BITS`, so that a subtraction converts them."""
+        largest_weight = 255 if self.zero is None else max(self.zero, 2**self.bits - 1 - self.zero)
+        pays = isinstance(self.products, ByteProducts) and self.products.shares_units
+        return pays and self.block * largest_weight * 128 < _MAGIC_RANGE
 
     def _corrections(
         self, offset: int, sum_words: list[ir.Expr], zeros: list[ir.Expr]
     ) -> list[list[ir.Expr]]:
         """The last term of sum(x * (w - z)) == sum(x * (w - offset)) + (offset - z) * sum(x)."""
-        lanes = self.products.dot.lanes
+        lanes, start = self.products.dot.lanes, MAGIC_BITS * self._uses_magic
         if self.zero is not None and not (offset - self.zero) % blockwise.SUM_FACTOR:
             factor = (offset - self.zero) // blockwise.SUM_FACTOR
-            return [[tirx.Broadcast(word * factor, lanes)] * len(zeros) for word in sum_words]
+            return [
+                [tirx.Broadcast(word * factor + start, lanes)] * len(zeros) for word in sum_words
+            ]
         factors = [once(offset - zero) for zero in zeros]
         x_sums = (tirx.Broadcast(blockwise.sum_in(word), lanes) for word in sum_words)
-        return [[factor * x_sum for factor in factors] for x_sum in x_sums]
+        return [[factor * x_sum + start for factor in factors] for x_sum in x_sums]
 
     def _add_runs(
         self,
         add: Callable[[TileRun], None],
         accumulators: list[list[VectorVariable]],
         row: Position,
-        places: list[tuple[ir.Expr, int]],
+        weights: StripWeights,
+        skipped: Position,
+        channels: range,
         block: Position,
     ) -> None:
-        (x, words, *_), lanes = self.operands, self.products.dot.lanes
-        floats = isinstance(self.products, FloatProducts)
-        length = math.gcd(self.block, 8 if floats else LONGEST_RUN)
-        stored = length * self.bits // 32
-        with counted(self.block // length) as run:
-            first_x = run * (length if floats else length // 4)
-            first_word = (block * (self.block // length) + run) * stored
+        x, length = self.operands[0], weights.run_length
+        runs, prepared = self.block // length, weights.prepared is not None
+        # In one basic block, LLVM would multiply the scales first and spill the products.
+        apart = prepared and not isinstance(self.products, MatrixProducts)
+        with T.serial(0, tirx.max(hidden_count(runs), 1)) if apart else counted(runs) as run:
+            first_x = run * (length if isinstance(self.products, FloatProducts) else length // 4)
 
             def activations(r: int, position: int, count: int) -> ir.Expr:
                 at = row + r, block, first_x + position
                 return vector(x, *at, lanes=count) if count > 1 else x[at]
 
-            def weights(v: int, word: int) -> ir.Expr:
-                return vector(words, places[v][0], first_word + word, places[v][1], lanes=lanes)
+            def words(v: int, word: int) -> ir.Expr:
+                return weights.read(skipped, channels[v], block * runs + run, word)
 
-            for word in range(stored):
-                self._prefetch(words, places, first_word + word)
-            add(TileRun(length, self.bits, accumulators, activations, weights))
-
-    def _prefetch(self, buffer: ir.Var, places: list[tuple[ir.Expr, int]], line: Position) -> None:
-        """Fetches ahead of each panel's `line`. The hardware would stop at the end of each page."""
-        panels = [panel for panel, lane in places if not lane]
-        per_panel = int(buffer.shape[1])
-        ahead = len(panels) * per_panel
-        if len(panels) == 1:  # it reads one stream, which runs on into the next panel
-            ahead = -(-_PREFETCHED_LINES * per_panel // int(self.operands[1].shape[1]))
-        for panel in panels:
-            T.add_to_parent(hint(buffer, panel, line + ahead, 0))
+            weights.prefetch_run(skipped, channels, block * runs + run)
+            add(TileRun(length, self.bits, accumulators, activations, words, prepared))
 
     def _finish(
         self,

@@ -7,12 +7,14 @@ keep an int32 reduction inside a float one in registers.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 from tvm import ir, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from qcompile.graph import Extent, Shape
 from qcompile.graph.dim_expressions import kernel_expression
+from qcompile.ops.rounding import MAGIC_BITS, f32
 from qcompile.ops.serial import Position
 from qcompile.schedules.tir.strips import as_vector
 from qcompile.schedules.tir.vectors import element_of, lane_count
@@ -61,6 +63,12 @@ def store_vector(buffer: ir.Var, value: ir.Expr, *index: Position) -> None:
 
 def as_type(element: str, value: ir.Expr) -> ir.Expr:
     return value.astype(f"{element}x{lane_count(value)}")
+
+
+def from_magic(bits: ir.Expr) -> ir.Expr:
+    """The floats of small integers, to each of which `MAGIC_BITS` was added."""
+    magic = tirx.Broadcast(f32(np.int32(MAGIC_BITS).view(np.float32).item()), lane_count(bits))
+    return tirx.reinterpret(str(magic.ty), bits) - magic
 
 
 class VectorVariable:

@@ -34,6 +34,8 @@ def strip_tilings(
     elif isinstance(products, ByteProducts) and per_register == PANEL:
         # Four rows are as quick as eight here, and their results compete less for a cache's sets.
         rows = 4
+    elif isinstance(products, ByteProducts) and products.shares_units:
+        rows = 4  # each result takes two registers: a block's accumulator, and the total
     # A single row is bound by memory, which is quickest to read one panel after another. Float
     # multiply-adds are one long chain, however, and need four at a time to hide their latency.
     row_columns = max(PANEL, 4 * lanes) if isinstance(products, FloatProducts) else PANEL
