@@ -121,8 +121,10 @@ def erf(x: ir.Expr) -> ir.Expr:
         return let(value, lambda v: product(v, v))
 
     def of_magnitude(a: ir.Expr) -> ir.Expr:
-        root = let(smaller(a, f32(4)) - f32(1.5), lambda t: polynomial(t, far))
+        # This minimum is one instruction because it drops NaN, which takes the other branch.
+        root = let(smaller(f32(4), a) - f32(1.5), lambda t: polynomial(t, far))
         small = product(a, let(product(a, a), lambda square: polynomial(square, near)))
-        return tirx.Select(a < f32(1), small, f32(1) - squared(squared(squared(root))))
+        return tirx.Select(a >= f32(1), f32(1) - squared(squared(squared(root))), small)
 
-    return let(x, lambda v: with_sign_of(v, let(tirx.abs(v), of_magnitude)))
+    # Clearing a sign that is clear already turns two instructions into one bitwise select.
+    return let(x, lambda v: with_sign_of(v, tirx.abs(let(tirx.abs(v), of_magnitude))))

@@ -154,7 +154,8 @@ def attach_results(
 def vectorize_tiles(sch: s_tir.Schedule, count: int, last: int = 0) -> None:
     """Has the attached epilogue take whole tiles. `last` is the pixels of one that is not full."""
     for n in range(count):
-        mark_whole_tile(sch, sch.get_loops(f"result{n}")[-3], last)
+        if not generic.is_costly(sch.get(sch.get_sblock(f"result{n}"))):
+            mark_whole_tile(sch, sch.get_loops(f"result{n}")[-3], last)
 
 
 def unroll_tile(sch: s_tir.Schedule, loops: Sequence[LoopRV], lanes: int) -> None:

@@ -7,12 +7,14 @@ intermediate tensor leaves the L1 cache. Short rows stay split into planes betwe
 import math
 from functools import partial
 
-from tvm import ir, relax, s_tir, te
+import tvm_ffi
+from tvm import ir, relax, s_tir, te, tirx
+from tvm.s_tir.schedule import SBlockRV
 
 from qcompile.graph import Extent, dims, op_name, operands_of, shape_of
 from qcompile.ops import DEFINITIONS
 from qcompile.ops.reduction import LONG_ROW
-from qcompile.ops.registry import compute, read_broadcast
+from qcompile.ops.registry import CUTS, compute, read_broadcast
 from qcompile.schedules.core.group import Group, is_elementwise
 from qcompile.schedules.core.kernel import Declined, Kernel, Lowered, Program
 from qcompile.schedules.cpu import generic
@@ -96,6 +98,8 @@ def _schedule(target: Target, width: Extent, results: int, sch: s_tir.Schedule) 
         if short and dims.is_static(width) and dims.typical(rows) >= max(planes.FEWEST_ROWS, width):
             for stage in stages:
                 sch.transform_layout(stage, ("write", 0), lambda row, column: (column, row))
+        if not short:
+            stages = [stage for stage in stages if not _inlined(sch, stage)]
         outer, _ = sch.split(row, [None, block])
         if dims.is_static(rows, width):
             for stage in reversed(stages):
@@ -107,6 +111,19 @@ def _schedule(target: Target, width: Extent, results: int, sch: s_tir.Schedule) 
             sch.parallel(outer)
     for stage in *stages, last:
         generic.schedule_block(sch, stage, target, threaded=results > 1)
+
+
+def _inlined(sch: s_tir.Schedule, stage: SBlockRV) -> bool:
+    """Inlines a plain stage that only a reduction reads, such as the squares of a variance."""
+    body, readers = sch.get(stage), sch.get_consumers(stage)
+    names: list[tirx.Let] = []  # a reader may load several elements, and no name can be bound twice
+    tvm_ffi.structural_walk(body.body, [(tirx.Let, names.append)])
+    if body.init is not None or CUTS in body.annotations or names:
+        return False
+    if len(readers) != 1 or sch.get(readers[0]).init is None:
+        return False
+    sch.compute_inline(stage)
+    return True
 
 
 def _rows_per_block(rows: Extent, width: int, short: bool, target: Target) -> int:
