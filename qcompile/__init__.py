@@ -8,11 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qcompile.errors import CompileError, DeviceError, InputError, VerifyError
-from qcompile.runtime import LoadError, Model, load
+from qcompile.runtime import GpuArray, LoadError, Model, load
 
 __all__ = [
     "CompileError",
     "DeviceError",
+    "GpuArray",
     "InputError",
     "LoadError",
     "Model",

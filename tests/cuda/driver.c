@@ -156,8 +156,9 @@ int cuMemFree_v2(char *address) {
 
 /* Its type of memory and its GPU, or zeros if it is no device's. */
 int cuPointerGetAttributes(unsigned count, int *attributes, int **values, char *address) {
-  assert(count == 2 && attributes[0] == 2 && attributes[1] == 9);
+  assert(count == 3 && attributes[0] == 2 && attributes[1] == 9 && attributes[2] == 8);
   bool known = buffer_with(address, 1);
+  *values[2] = 0; /* no memory is managed */
   return *values[0] = known ? 2 : 0, *values[1] = known ? setting("STAND_IN_OWNER", 0) : 0, 0;
 }
 

@@ -177,6 +177,7 @@ int main(void) {
   printf("%g %g %g\n", totals[0], totals[1], totals[2]);
 
   qcompile_error error;
+  if (model_run(context, inputs, outputs, &error)) puts(error.text);
   inputs[0].data = x;
   if (model_run_on_device(context, inputs, outputs, NULL, NULL, &error)) puts(error.text);
   model_free(context);
@@ -189,5 +190,6 @@ def test_c_queues_calls_on_the_callers_streams_in_order(stand_in, library, tmp_p
     (tmp_path / "libdriver.so").symlink_to(driver)
     program = build_c(IN_C, tmp_path / "program", *linked_with(library, tmp_path / "libdriver.so"))
     printed = run(program, environment=stand_in.environment()).stdout.splitlines()
-    refusal = 'the data of "x" is not in a GPU\'s memory'
-    assert printed == ["0 waits, 3 replays", "5 10 15", refusal]
+    assert printed[:2] == ["0 waits, 3 replays", "5 10 15"]
+    assert printed[2].startswith('the data of "x" is in a GPU\'s memory, which only')
+    assert printed[3:] == ['the data of "x" is not in a GPU\'s memory']

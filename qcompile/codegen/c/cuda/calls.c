@@ -41,14 +41,20 @@ static void count_bytes(const qc_request *call, size_t *bytes) {
 /* Asks the driver, since a kernel that touches other memory breaks the process's CUDA context. */
 static qcompile_status locate(qc_executor *executor, enum qc_whereabouts allowed, int port,
                               const void *data, bool *on_device, qcompile_error *error) {
-  int kind = 0, ordinal = 0, attributes[] = {QC_CUDA_MEMORY_TYPE, QC_CUDA_DEVICE_ORDINAL};
-  if (allowed != QC_ON_HOST)
-    QC_DO(executor, cuPointerGetAttributes, 2, attributes, (void *[]){&kind, &ordinal}, data);
-  *on_device = kind == QC_CUDA_DEVICE_MEMORY;
+  int kind = 0, ordinal = 0, managed = 0;
+  int attributes[] = {QC_CUDA_MEMORY_TYPE, QC_CUDA_DEVICE_ORDINAL, QC_CUDA_IS_MANAGED};
+  void *values[] = {&kind, &ordinal, &managed};
+  if (QC_DO(executor, cuPointerGetAttributes, 3, attributes, values, data))
+    return qc_driver_status(executor->cuda, executor->failure, error);
+  *on_device = kind == QC_CUDA_DEVICE_MEMORY && !(managed && allowed == QC_ON_HOST);
   const qcompile_status bad = QCOMPILE_BAD_ARGUMENT;
   const char *name = qc_model.ports[0][port].name;
   if (!*on_device && allowed == QC_ON_DEVICE)
     return qc_fail(error, bad, "the data of \"%s\" is not in a GPU's memory", name);
+  /* Such a call has no stream of the caller's, so it could not wait for what writes the data. */
+  if (*on_device && allowed == QC_ON_HOST)
+    return qc_fail(error, bad, "the data of \"%s\" is in a GPU's memory, which only the function "
+                   "that ends in _run_on_device takes", name);
   if (*on_device && ordinal != QC_GPU_ORDINAL)
     return qc_fail(error, bad,
                    "the data of \"%s\" is on GPU %d, but the model is on GPU %d; "

@@ -17,6 +17,7 @@ enum {
   QC_CUDA_CAPABILITY_MAJOR = 75,
   QC_CUDA_CAPABILITY_MINOR = 76,
   QC_CUDA_MEMORY_TYPE = 2, /* attributes of a pointer */
+  QC_CUDA_IS_MANAGED = 8,
   QC_CUDA_DEVICE_ORDINAL = 9,
   QC_CUDA_DEVICE_MEMORY = 2, /* a type of memory */
   QC_CUDA_EVENT_DISABLE_TIMING = 2,
