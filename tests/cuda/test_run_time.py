@@ -47,6 +47,16 @@ def test_kernels_follow_the_sizes(build, narrowest, gpu, tmp_path):
             np.testing.assert_array_equal(*pair, strict=True)
 
 
+def test_kernels_with_the_same_code_are_compiled_once(check, gpu):
+    graph = GraphBuilder()
+    x, y, z = (graph.input(n, (dims.variable(n, 1, 400),), "float32") for n in "xyz")
+    module = graph.module({"a": op.negative(x), "b": op.abs(y), "c": op.negative(z)})
+    check([(module, [weights(5), weights(9), weights(300)])])
+    first, second, third = (launch.kernel for launch in gpu.launches)
+    assert first == third != second
+    assert gpu.images[0].ptx.count(b".entry") == 2
+
+
 @pytest.mark.slow
 def test_a_model_with_ranges(gpu, tmp_path):
     """Gathers, a running total, a transform over frames, and a pool of volumes."""

@@ -43,7 +43,7 @@ def write_objects(
     for i, function in enumerate(program.functions):
         with internal_errors("building", program.layer_names[i]):
             split.append(split_kernels(function, f"kernel{i}"))
-    sources = [source for own, _ in split for source in own]
+    sources, index_of = _distinct([source for own, _ in split for source in own])
     texts = [
         _translation_unit(sources[first : first + KERNELS_PER_IMAGE])
         for first in range(0, len(sources), KERNELS_PER_IMAGE)
@@ -62,7 +62,7 @@ def write_objects(
     table = fill(
         "cuda/kernels.c.in",
         files="\n".join(f'EMBED({name}, "{name}")' for name in files),
-        stages="\n".join(f"STAGE({source.symbol}, {i})" for i, source in enumerate(sources)),
+        stages="\n".join(f"STAGE({symbol}, {i})" for symbol, i in index_of.items()),
         capability=target.sm,
         constant_bytes=(folder / "constants.bin").stat().st_size,
         images=counted("qc_image", [f"{{qc_cubin{i}, qc_ptx{i}}}" for i in range(len(texts))]),
@@ -78,6 +78,16 @@ def kernel_listings(function: tirx.PrimFunc, target: Gpu) -> tuple[str, str]:
     sources, _ = split_kernels(function, "kernel")
     image = nvrtc.compile_image(_translation_unit(sources), target.sm)
     return "".join(source.text for source in sources), image.ptx.decode()
+
+
+def _distinct(sources: Sequence[Source]) -> tuple[list[Source], dict[str, int]]:
+    """The kernels that differ in more than their names, and each symbol's index among those."""
+    kept: dict[str, tuple[int, Source]] = {}
+    index_of = {}
+    for source in sources:
+        nameless = source.text.replace(source.symbol, "", 1)
+        index_of[source.symbol], _ = kept.setdefault(nameless, (len(kept), source))
+    return [source for _, source in kept.values()], index_of
 
 
 def _translation_unit(sources: Sequence[Source]) -> str:
