@@ -17,6 +17,7 @@ from qcompile.lowering.input_divisions import avoid_input_divisions
 from qcompile.lowering.layer_facts import SETTINGS
 from qcompile.lowering.lower import lower_groups
 from qcompile.lowering.operand_facts import mark_operand_facts
+from qcompile.lowering.transposed_gathers import transpose_gathers
 from qcompile.passes.short_roundings import shorten_roundings
 from qcompile.schedules.core.knobs import Choices
 from qcompile.schedules.core.layouts import SharedLayouts
@@ -74,4 +75,5 @@ def fuse(graph: tvm.IRModule, target: Target) -> tvm.IRModule:
         return fuse_groups(graph)
     if target.architecture == "aarch64" or "fma" in target.requires:
         graph = avoid_input_divisions()(graph)
-    return fuse_cpu_groups(mark_operand_facts(target)(avoid_conversions(target)(graph)))
+    graph = mark_operand_facts(target)(avoid_conversions(target)(graph))
+    return fuse_cpu_groups(transpose_gathers()(graph))

@@ -18,7 +18,7 @@ import numpy as np
 from tvm import ir, relax, te
 
 from qcompile import ops
-from qcompile.graph import dims, dtype_of, shape_of
+from qcompile.graph import Shape, dims, dtype_of, shape_of
 from qcompile.ops import DEFINITIONS
 from qcompile.ops.movement import SizedRange
 from qcompile.ops.reduction import lowest
@@ -49,11 +49,15 @@ def expression_for(group: Group) -> Callable[[Group, Kernel], te.Tensor] | None:
 
 
 def _runs_of(group: Group) -> list[SizedRange]:
-    """The evenly spaced runs in a last axis's gather; empty unless they are known, few and long."""
     if group.op != "relax.take":
         return []
-    shape, indices = shape_of(group.operands[0]), group.known_value(group.operands[1])
-    is_last = group.attributes["axis"] % len(shape) == len(shape) - 1
+    x, indices = group.operands
+    return runs_in(shape_of(x), group.attributes["axis"], group.known_value(indices))
+
+
+def runs_in(shape: Shape, axis: int, indices: np.ndarray | None) -> list[SizedRange]:
+    """The evenly spaced runs in a last axis's gather; empty unless they are known, few and long."""
+    is_last = axis % len(shape) == len(shape) - 1
     if indices is None or indices.ndim != 1 or not is_last or not isinstance(shape[-1], int):
         return []
     rest, runs = np.clip(indices, 0, shape[-1] - 1).astype(np.int64), list[SizedRange]()

@@ -10,7 +10,7 @@ from qcompile.ops.movement import sliced
 from qcompile.ops.quantization import weighted_sum
 from tests.ops.problems import Problem
 from tests.schedules.harness import check, check_sizes, runnable
-from tests.schedules.layers import of_arrays
+from tests.schedules.layers import of_arrays, real
 from tests.tiers import tiered
 
 VECTOR_UNITS = "x86-64-avx2", "x86-64-avx512vnni", "aarch64-neon", "armv7"
@@ -94,6 +94,24 @@ def test_short_rows_wide_tables_and_large_windows(target, tmp_path):
     check(problems, runnable(target), tmp_path)
 
 
+def resized(x, width, outputs):
+    rng = np.random.default_rng(1)
+    sources = constant(rng.integers(-1, width + 1, (outputs, 2)), "int32")
+    weights = constant(rng.random((outputs, 2)), "float32")
+    return ops.resample(real(x, 0.3, np.int8(5)), sources, weights, axis=2)
+
+
+@pytest.mark.parametrize("target", tiered(VECTOR_UNITS, ["x86-64-avx2"]))
+def test_gathers_along_the_last_axes_run_across_rows(target, tmp_path):
+    picks = RNG.integers(-3, 55, (9, 23))
+    problems = [
+        of_arrays(lambda x: resized(x, 19, 41), values("int8", 2, 17, 19, 3)),
+        of_arrays(lambda x, at: op.take(x, at, axis=1), values("uint8", 21, 50), picks),
+    ]
+    layers = check(problems, runnable(target), tmp_path)
+    assert not any("gathers" in layer.scalar for layer in layers)
+
+
 def quotients(dtype):
     """Quotients that are whole or just miss it, first of small values and then of any."""
     limits = np.iinfo(dtype)
@@ -127,6 +145,7 @@ def test_run_time_sizes(tmp_path):
             problem(with_rows, (16 * n, 17), (16 * n, 1), (17,)),
             problem(max_pool(None, 3, 1)[0], (1, 5, n, 3)),
             problem(lambda x: op.take(x, mirrored, axis=1), (n, 70)),
+            problem(lambda x: resized(x, 19, 99), (2, n, 19, 3)),
             problem(op.divide, (n,), (n,)),
         ]
 
