@@ -97,7 +97,7 @@ class DepthFirstPlanner:
             private = all(block.size and block.space == MemorySpace.ARENA for block in results)
             if not private or not all(start < last_use[block] <= end for block in results):
                 return
-            has_large_tensor |= any(block.size > _room(rule) // 2 for block in results)
+            has_large_tensor |= bool(_crowding(calls[start], rule))
             if has_large_tensor and _owns_its_results(calls, start, end):
                 yield start
 
@@ -125,11 +125,8 @@ class DepthFirstPlanner:
 
     def _saving(self, calls: Sequence[Call], group: DepthFirstGroup, rule: DepthFirstRule) -> float:
         """In multiply-adds: the traffic saved, less the time that threads lose to the busiest."""
-        bytes_saved = sum(
-            tensor.size - buffer.block.size
-            for tensor, buffer in group.line_buffers.items()
-            if tensor.size > _room(rule) // 2
-        )
+        crowding = {block for call in calls[:-1] for block in _crowding(call, rule)}
+        bytes_saved = sum(block.size - group.line_buffers[block].block.size for block in crowding)
         if rule.eager:
             return bytes_saved * _TRAFFIC
         shares = np.array_split(group.ranges, min(self._threads, group.tasks))
@@ -151,6 +148,17 @@ def kernel_footprints(
 def _room(rule: DepthFirstRule) -> int:
     """Line buffers and weights leave half of the cache to the group's inputs and outputs."""
     return rule.cache_bytes // 2
+
+
+def _crowding(call: Call, rule: DepthFirstRule) -> list[Block]:
+    """The results that are worth keeping out of memory.
+
+    A model's input is converted inside the first layer even if it is small. That is bound by
+    memory, which the layer's arithmetic then overlaps, and the threads need not meet in between.
+    """
+    reads_input = any(block.space >= MemorySpace.CALLER for block in call.inputs)
+    converts = reads_input and not call.layer.multiply_adds
+    return [block for block in call.outputs if block.size > _room(rule) // (32 if converts else 2)]
 
 
 def _owns_its_results(calls: Sequence[Call], start: int, end: int) -> bool:
