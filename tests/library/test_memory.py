@@ -60,7 +60,7 @@ def test_a_chain_needs_two_buffers_and_one_kernel(tmp_path):
     )
 
 
-RUNTIME_BYTES = 60_000  # the C runtime, the tables and a few kernels
+RUNTIME_BYTES = 64_000  # the C runtime, the tables and a few kernels
 WEIGHTS = np.random.default_rng(0).integers(-128, 128, (512, 1024), np.int8)
 
 

@@ -22,7 +22,7 @@ _STAGES = {
 def model(tmp_path, monkeypatch):
     monkeypatch.setenv("QCOMPILE_CACHE", "off")
     b = ModelBuilder()
-    x, w = b.input("x", [4, 16]), np.ones([16, 8], np.float32)
+    x, w = b.input("x", [4, 16]), np.ones([16, 64], np.float32)
     return b.save(tmp_path / "model.onnx", b.node("MatMul", x, w, outputs="scores"))
 
 
