@@ -15,7 +15,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char, c_char_p, c_int, c_size_t, c_void_p
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, NoReturn, TypeVar
@@ -256,10 +256,9 @@ class _GpuModel(Model):
         on_gpu = [*map(_is_on_a_gpu, inputs)]
         if not any(on_gpu):
             return super()._run(inputs)
-        library, names = (
-            self._library,
-            [*self._signature.input_names, *map(str, range(len(inputs)))],
-        )
+        library = self._library
+        # A surplus input gets a number for a name, and `variant_for` then refuses the call.
+        names = chain(self._signature.input_names, map(str, range(len(self.inputs), len(inputs))))
         arrays: list[Any] = [
             _BorrowedTensor(self, x, name) if borrowed else _as_array(x, None, "C")
             for x, name, borrowed in zip(inputs, names, on_gpu)

@@ -67,7 +67,7 @@ class _Requantization:
         return all(np.array_equal(first, other) for other in others)
 
     def stays_below(self, limit: int, bits: int | None) -> bool:
-        """Whether every accumulator does, once it is converted and scaled."""
+        """Whether every accumulator is smaller than `limit`, once it is converted and scaled."""
         reals = self.ends if bits is None else _converted(self.ends, bits)
         return bool((np.abs(reals * self.multiplier.astype(np.float64)) < limit).all())
 
@@ -79,17 +79,18 @@ class _Requantization:
 
 
 def avoid_conversions(target: Target) -> tvm.transform.Pass:
-    is_x86, adds_slowly = target.architecture == "x86_64", target.llvm_cpu in _HALF_WIDTH_FLOATS
+    adds_slowly = target.llvm_cpu in _HALF_WIDTH_FLOATS
+    adds_quickly = target.architecture != "x86_64" and not adds_slowly
+    has_fma = adds_slowly or "fma" in target.requires
 
     def rule(graph: Rewriter, call: relax.Call) -> relax.Expr | None:
         if op_name(call) != ops.REQUANTIZE or dtype_of(call) not in BYTES:
             return None
-        if not is_x86 and not adds_slowly:
-            return _by_additions(_requantization(graph, call))
         is_rectified = np.all(value_of(call.args[2]) == np.iinfo(dtype_of(call)).min)
-        if is_rectified and (adds_slowly or "fma" in target.requires):
-            return _by_fused_product(_requantization(graph, call))
-        return None
+        applies = adds_quickly or (is_rectified and has_fma)
+        if not applies or (found := _requantization(graph, call)) is None:
+            return None
+        return _by_additions(found) if adds_quickly else _by_fused_product(found)
 
     return rule_pass("AvoidConversions", rule)
 
@@ -108,9 +109,7 @@ def _requantization(graph: Rewriter, call: relax.Call) -> _Requantization | None
     return _Requantization(call, unbiased, bias, np.stack(ends), multiplier, zero)
 
 
-def _by_additions(found: _Requantization | None) -> relax.Expr | None:
-    if found is None:
-        return None
+def _by_additions(found: _Requantization) -> relax.Expr:
     bits = MAGIC_BITS if found.can_take(MAGIC_BITS) else None
     fits_int16 = found.stays_below(2**15 - 2**9, bits)  # which leaves room for the zero point
     even_zero = fits_int16 and not (found.zero % 2).any()
@@ -122,13 +121,11 @@ def _by_additions(found: _Requantization | None) -> relax.Expr | None:
 
 
 @np.errstate(over="ignore")
-def _by_fused_product(found: _Requantization | None) -> relax.Expr | None:
-    if found is None:
-        return None
+def _by_fused_product(found: _Requantization) -> relax.Expr | None:
     # A dead channel has one result, and often a huge bias. The correction alone then gives that.
     low, high = requantized(found.ends.astype(np.float32), found.multiplier, found.zero)
     live = low != high
-    if live.all():  # a multiplier for all channels then stays one
+    if live.all():  # a scalar multiplier then stays a scalar
         live, low = np.True_, found.zero
     bias, multiplier = np.where(live, found.bias, 0), np.where(live, found.multiplier, 0)
     found = replace(found, bias=bias, ends=found.ends - found.bias + bias, multiplier=multiplier)

@@ -139,10 +139,8 @@ class WholeModel:
         return won
 
     def _record(self) -> None:
-        setup, times = (
-            self._setup,
-            (float(f"{x:.4g}") for x in (self.seconds, self.default_seconds)),
-        )
+        setup = self._setup
+        times = (float(f"{x:.4g}") for x in (self.seconds, self.default_seconds))
         record = ModelRecord(self._key, setup.target.name, setup.threads, self.settings, *times)
         append_record(setup.records, record)
         self._is_recorded = True

@@ -40,10 +40,8 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
 
 def _concat(group: Group, program: Program) -> Lowered | Declined:
     axis = group.attributes["axis"] % len(group.shape)
-    rows, parts = (
-        math.prod(group.shape[:axis]),
-        [x for x in group.operands if shape_of(x)[axis] != 0],
-    )
+    rows = math.prod(group.shape[:axis])
+    parts = [x for x in group.operands if shape_of(x)[axis] != 0]
     lengths = [math.prod(shape_of(x)[axis:]) for x in parts]
     if reason := _why_not(group, rows, lengths):
         return Declined(reason)

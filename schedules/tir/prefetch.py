@@ -1,4 +1,4 @@
-"""Fetching the next panel of weights while the present one is in use.
+"""Prefetches the next panel of weights while the present one is in use.
 
 The hardware's prefetcher runs only during a panel's first use, which then waits for memory. Here
 each use fetches an equal part of the next panel, which lies just after it.

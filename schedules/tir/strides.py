@@ -16,6 +16,7 @@ from qcompile.graph.dim_expressions import kernel_expression
 from qcompile.ops.registry import extents
 from qcompile.schedules.tir import planes, strips
 from qcompile.schedules.tir.accesses import accesses_of, variables_in
+from qcompile.schedules.tir.guards import nodes_of
 from qcompile.schedules.tir.sizes import buffers_of, with_size_parameters
 
 # Vectors that ran on through shorter rows than this would lose most of their lanes.
@@ -25,11 +26,11 @@ _FEWEST_LANES = 16
 def needs_adjacent_rows(function: tirx.PrimFunc, argument: int, row: int) -> str:
     """Why the kernel cannot skip a gap after every `row` elements; empty if it can."""
     buffer = buffers_of(function)[argument]
-    axes, loops = _axes_of_row(buffer, row), _nodes_in(function.body, tirx.For)
-    blocks = _nodes_in(function.body, s_tir.SBlock)
+    axes, loops = _axes_of_row(buffer, row), nodes_of(tirx.For, function.body)
+    blocks = nodes_of(s_tir.SBlock, function.body)
     blocks = [block for block in blocks if _uses(buffer, [*block.reads, *block.writes])]
-    innermost = [block for block in blocks if not _nodes_in(block.body, s_tir.SBlock)]
-    loops = [loop for loop in loops if planes.is_marked(loop) or strips.is_marked(loop)]
+    innermost = [block for block in blocks if not nodes_of(s_tir.SBlock, block.body)]
+    loops = [loop for loop in loops if planes.is_marked(loop) or strips.lanes_marked(loop)]
     loops = [loop for loop in loops if _uses(buffer, loop)]
     if not blocks or not _is_scheduled(function, buffer, innermost):
         return "has loops that are written by hand"
@@ -47,14 +48,8 @@ def needs_adjacent_rows(function: tirx.PrimFunc, argument: int, row: int) -> str
     return ""
 
 
-def _nodes_in(node: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, [(kind, found.append)])
-    return found
-
-
 def _uses(buffer: ir.Var, node: Any) -> bool:
-    return any(buffer.same_as(region.source) for region in _nodes_in(node, ir.TensorRegion))
+    return any(buffer.same_as(region.source) for region in nodes_of(ir.TensorRegion, node))
 
 
 def _is_scheduled(
@@ -63,8 +58,8 @@ def _is_scheduled(
     """Whether only a tensor expression's blocks, or instructions in their place, touch `buffer`."""
 
     def accesses(node: Any) -> int:
-        loads = [load.source for load in _nodes_in(node, ir.TensorLoad)]
-        stores = [store.buffer for store in _nodes_in(node, tirx.BufferStore)]
+        loads = [load.source for load in nodes_of(ir.TensorLoad, node)]
+        stores = [store.buffer for store in nodes_of(tirx.BufferStore, node)]
         return sum(buffer.same_as(each) for each in (*loads, *stores))
 
     plain = [x for x in innermost if x.iter_vars and isinstance(x.body, tirx.BufferStore)]
@@ -74,7 +69,7 @@ def _is_scheduled(
 
 def _starts_at_rows(loop: tirx.For, buffer: ir.Var, row: int) -> bool:
     """Whether a vectorized loop goes along the buffer's last axis, in stretches of whole rows."""
-    if not strips.is_marked(loop) or not isinstance(loop.body, s_tir.SBlockRealize):
+    if not strips.lanes_marked(loop) or not isinstance(loop.body, s_tir.SBlockRealize):
         return False
     block, analyzer = loop.body.block, sym.Analyzer()
 
@@ -131,7 +126,7 @@ def with_stride(function: tirx.PrimFunc, argument: int, row: int, stride: int) -
         return tirx.BufferRegion(new, spans)
 
     def by_rows(loop: tirx.For) -> tirx.For:
-        splits = not axes and strips.is_marked(loop) and _uses(new, loop)
+        splits = not axes and strips.lanes_marked(loop) and _uses(new, loop)
         return strips.with_period(loop, row) if splits else loop
 
     rules = [(ir.TensorLoad, load), (tirx.BufferStore, store), (ir.TensorRegion, region)]

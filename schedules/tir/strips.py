@@ -62,8 +62,9 @@ def runs_on(loop: tirx.For) -> bool:
     return _RUNS_ON in loop.annotations
 
 
-def is_marked(loop: tirx.For) -> bool:
-    return _LANES in loop.annotations
+def lanes_marked(loop: tirx.For) -> int:
+    """The lanes that `vectorize` has asked for; 0 for any other loop."""
+    return int(loop.annotations.get(_LANES, 0))
 
 
 def with_period(loop: tirx.For, period: int) -> tirx.For:
@@ -320,8 +321,3 @@ def substitute(node: Any, var: ir.Var, value: ir.Expr) -> Any:
 def annotations(lanes: int) -> dict[str, object]:
     """What `vectorize` puts on a loop without cuts."""
     return {_LANES: lanes}
-
-
-def lanes_marked(loop: tirx.For) -> int:
-    """The lanes that `vectorize` has asked for; 0 for any other loop."""
-    return int(loop.annotations.get(_LANES, 0))

@@ -37,6 +37,7 @@ def vectorize_whole_tiles(function: tirx.PrimFunc, _: tvm.IRModule, __: object) 
 
 
 def _versions(pixels: tirx.For) -> tirx.Stmt:
+    """A marked loop as the code for a full tile and, under its guard, for the last one."""
     if _LAST_PIXELS not in pixels.annotations:
         return pixels
     rolled = tirx.For(pixels.loop_var, pixels.min, pixels.extent, pixels.kind, pixels.body)
@@ -66,6 +67,7 @@ def _tile(store: tirx.BufferStore, pixel: ir.Var, count: int, channels: tirx.For
     accesses = accesses_of(store)
 
     def runs_on(access: Access) -> bool:
+        """Whether each pixel's channels follow the last pixel's, or all read one element."""
         return (access.stride(pixel), access.stride(channel)) in ((width, 1), (0, 0))
 
     def can_shuffle(access: Access) -> bool:

@@ -66,11 +66,8 @@ def find_contenders(
     """
     count, width = (int(extent) for extent in list(planes.shape)[1:])
     hopes, sure = (T.alloc_buffer([n, width], "float32", layout=None) for n in (count, 1))
-    margin, stays, classes = (
-        scratch(width, "float32"),
-        scratch(width, "int32"),
-        scratch(count, "int32"),
-    )
+    margin = scratch(width, "float32")
+    stays, classes = scratch(width, "int32"), scratch(count, "int32")
 
     def fill(buffer: ir.Var, element: Callable[[ir.Expr], ir.Expr], *row: ir.Expr | int) -> None:
         across_lanes(0, width, lambda n: tirx.BufferStore(buffer, element(n), [*row, n]))

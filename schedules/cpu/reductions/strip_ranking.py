@@ -275,10 +275,8 @@ class _Strip:
     def _first_to_reach(
         self, among: Contenders | None, bars: ir.Var, values: ir.Var, result: ir.Var, i: ir.Expr
     ) -> None:
-        found, reaches = (
-            scratch(self.ranking.width, "int32"),
-            tirx.GE if self.ranking.largest else tirx.LE,
-        )
+        found = scratch(self.ranking.width, "int32")
+        reaches = tirx.GE if self.ranking.largest else tirx.LE
         self._fill(found, lambda _: tirx.const(0, "int32"))
         with self._classes(among, backwards=True) as (place, c):
             self._fill(
