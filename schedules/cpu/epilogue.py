@@ -18,7 +18,7 @@ from qcompile.schedules.core.operands import Operands
 from qcompile.schedules.cpu import generic
 from qcompile.schedules.cpu.packing import Channels, Packed
 from qcompile.schedules.tir.edge_blocks import mark_edge_blocks
-from qcompile.schedules.tir.loops import unravel
+from qcompile.schedules.tir.loops import has_long_polynomial, unravel
 from qcompile.schedules.tir.strips import vectorize
 from qcompile.schedules.tir.whole_tiles import mark_whole_tile
 from qcompile.targets import Target
@@ -154,7 +154,7 @@ def attach_results(
 def vectorize_tiles(sch: s_tir.Schedule, count: int, last: int = 0) -> None:
     """Has the attached epilogue take whole tiles. `last` is the pixels of one that is not full."""
     for n in range(count):
-        if not generic.is_costly(sch.get(sch.get_sblock(f"result{n}"))):
+        if not has_long_polynomial(sch.get(sch.get_sblock(f"result{n}")).body):
             mark_whole_tile(sch, sch.get_loops(f"result{n}")[-3], last)
 
 

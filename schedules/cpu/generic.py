@@ -34,7 +34,6 @@ FEWEST_LANES = 4
 # From this many `_operations`, splitting a row into planes pays; from that many, more lanes do.
 _SOME_OPERATIONS, _MANY_OPERATIONS = 12, 16
 STORED = "stored"  # the name of a tensor that is never inlined
-_MANY_CONSTANTS = 10
 
 
 def lower(group: Group, program: Program) -> Sequence[relax.Expr]:
@@ -114,13 +113,6 @@ def _operations(body: s_tir.SBlock) -> int:
     found: list[ir.Expr] = []
     tvm_ffi.structural_walk(body.body, [(ir.Call, found.append), (tirx.Cast, found.append)])
     return len(found)
-
-
-def is_costly(body: s_tir.SBlock) -> bool:
-    """Whether it has a long polynomial, whose constants alone take half of the registers."""
-    found: list[tirx.FloatImm] = []
-    tvm_ffi.structural_walk(body.body, [(tirx.FloatImm, found.append)])
-    return len({number.value for number in found}) >= _MANY_CONSTANTS
 
 
 def lanes_of(sch: s_tir.Schedule, block: SBlockRV, target: Target) -> int:

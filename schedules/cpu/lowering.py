@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.transform import LowerIntrin
 
 from qcompile.schedules.arm.armv7_floats import exact_floats
+from qcompile.schedules.arm.long_epilogues import roll_long_epilogues
 from qcompile.schedules.arm.peepholes import (
     AARCH64,
     ARMV7,
@@ -75,7 +76,7 @@ def lowering(target: Target) -> tvm.transform.Pass:
             transpose_tiles,
             split_into_planes,
             mark_independent_loops(target.vector_bytes),
-            *[multiply_by_reciprocals] * (target.architecture == "aarch64"),
+            *[multiply_by_reciprocals, roll_long_epilogues] * (target.architecture == "aarch64"),
             cut_into_strips,
             assume_size_ranges,
             tirx.transform.StmtSimplify(),

@@ -3,7 +3,8 @@
 import math
 from typing import Any, TypeVar
 
-from tvm import ir, s_tir
+import tvm_ffi
+from tvm import ir, s_tir, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from qcompile.graph import Dim, Shape
@@ -12,6 +13,7 @@ from qcompile.ops.registry import CUTS
 from qcompile.ops.rounding import f32, fenced
 
 _Size = TypeVar("_Size", int, Dim)
+_MANY_CONSTANTS = 10
 
 
 def round_up(size: _Size, multiple: int) -> _Size:
@@ -29,6 +31,13 @@ def hidden_count(count: int) -> ir.Expr:
     It would interleave the copies of a long body, and spill them. TVM has no pragma against that.
     """
     return fenced(f32(count)).astype("int32")
+
+
+def has_long_polynomial(statement: tirx.Stmt) -> bool:
+    """Whether it has so many float constants that they alone take a third of the registers."""
+    found: list[tirx.FloatImm] = []
+    tvm_ffi.structural_walk(statement, [(tirx.FloatImm, found.append)])
+    return len({number.value for number in found}) >= _MANY_CONSTANTS
 
 
 def divisors(number: int) -> list[int]:

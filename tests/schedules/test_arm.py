@@ -1,9 +1,11 @@
 """What only ARM has: its instructions in the assembly, and the passes that put them there."""
 
+import math
 import re
 
 import numpy as np
 import pytest
+from tvm import relax
 
 from qcompile import ops
 from qcompile.graph import constant
@@ -14,7 +16,7 @@ from qcompile.schedules.core.workload import workload_of
 from qcompile.targets import find_target
 from qcompile.tuning.tasks import groups_of
 from tests.schedules.assembly import hot_loop, kernel_assembly
-from tests.schedules.harness import check
+from tests.schedules.harness import check, run
 from tests.schedules.layers import convolution, of_arrays
 
 # The instructions of a convolution of uint8 input, and those of a depthwise layer.
@@ -150,3 +152,17 @@ def test_quantizing_by_a_reciprocal_is_exact(tmp_path):
     assert re.search(r"\tfml[as]\t", kernel_assembly(problems[0][0], target))
     with np.errstate(over="ignore", invalid="ignore"):
         check(problems, target, tmp_path)
+
+
+def test_an_epilogue_with_erf_spills_no_accumulators(tmp_path):
+    rng, zero = np.random.default_rng(0), constant(0, "int8")
+    a, b = (rng.integers(-128, 128, shape, np.int8) for shape in ((16, 256), (256, 48)))
+
+    def layer(x):
+        product = relax.op.astype(ops.matmul(x, constant(b), zero, zero), "float32")
+        return relax.op.erf(relax.op.multiply(product, constant(2.0**-16, "float32")))
+
+    (module, inputs), target = of_arrays(layer, a), find_target("raspberry-pi-5")
+    assert not hot_loop(kernel_assembly(module, target)).spills
+    (y,) = run(module, inputs, target, tmp_path)[0].values()
+    np.testing.assert_allclose(y, np.vectorize(math.erf)(a.astype(int) @ b / 2**16), atol=5e-7)
