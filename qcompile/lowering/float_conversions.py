@@ -24,15 +24,13 @@ from qcompile.graph import attributes_of, constant, dtype_of, op_name, shape_of,
 from qcompile.ops.on_arrays import requantized
 from qcompile.ops.quantization import BYTES
 from qcompile.ops.registry import call_op
-from qcompile.ops.rounding import MAGIC_BITS, RECTIFIED_BITS
+from qcompile.ops.rounding import INT16_LIMIT, INT32_LIMIT, MAGIC_BITS, RECTIFIED_BITS
 from qcompile.passes.analysis.accumulators import channel_bounds, split_bias
 from qcompile.passes.rewrite import Rewriter, rule_pass
 from qcompile.targets import Target
 
 # Beyond this size, an accumulator plus either constant's bits is no finite, positive float.
 _MAX_ACCUMULATOR = 2**29
-# A scaled accumulator below this size converts to an int32 that has room for the zero point.
-_MAX_PRODUCT = 2**30
 # These ARM cores take as long to add a vector of floats as to convert it.
 _HALF_WIDTH_FLOATS = "cortex-a57", "cortex-a72"
 
@@ -111,11 +109,11 @@ def _requantization(graph: Rewriter, call: relax.Call) -> _Requantization | None
 
 def _by_additions(found: _Requantization) -> relax.Expr:
     bits = MAGIC_BITS if found.can_take(MAGIC_BITS) else None
-    fits_int16 = found.stays_below(2**15 - 2**9, bits)  # which leaves room for the zero point
+    fits_int16 = found.stays_below(INT16_LIMIT, bits)
     even_zero = fits_int16 and not (found.zero % 2).any()
     facts = {"magic": bool(bits), "fits_int16": fits_int16, "even_zero": even_zero}
     # Beyond the exact range such a float grows exponentially, so a small multiplier proves nothing.
-    if bits and not found.stays_below(_MAX_PRODUCT, bits):
+    if bits and not found.stays_below(INT32_LIMIT, bits):
         facts["shrinks"] = False
     return found.rewritten(bits, **facts)
 
@@ -134,7 +132,7 @@ def _by_fused_product(found: _Requantization) -> relax.Expr | None:
     # An operand of the result's shape would enter the layer's workload, and orphan its records.
     if correction.shape == shape_of(found.call) or not np.isfinite(correction).all():
         return None
-    if found.can_take(RECTIFIED_BITS) and found.stays_below(_MAX_PRODUCT, RECTIFIED_BITS):
+    if found.can_take(RECTIFIED_BITS) and found.stays_below(INT32_LIMIT, RECTIFIED_BITS):
         return found.rewritten(RECTIFIED_BITS, constant(correction))
     return None
 

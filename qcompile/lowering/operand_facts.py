@@ -22,13 +22,13 @@ from qcompile import ops
 from qcompile.graph import attributes_of, constant, dtype_of, op_name, operands_of, value_of
 from qcompile.ops.quantization import BYTES, CENTERED_PRODUCT, WEIGHTED_SUM
 from qcompile.ops.registry import call_op
-from qcompile.ops.rounding import MAGIC_BITS
+from qcompile.ops.rounding import INT16_LIMIT, INT32_LIMIT, MAGIC_BITS
 from qcompile.passes.analysis.accumulators import channel_bounds
 from qcompile.passes.rewrite import Rewriter, calls_of, function_pass, rewrite, scalar_of
 from qcompile.targets import Target
 
-# Each limit leaves room for a zero point, and for the rounding errors of the ops before.
-_INT16_LIMIT, _INT32_LIMIT, _FLOAT_LIMIT = 2**15 - 2**9, 2**30, 2.0**100
+# A float below this bound is finite, whatever the rounding errors of the ops before.
+_FLOAT_LIMIT = 2.0**100
 
 
 def mark_operand_facts(target: Target) -> tvm.transform.Pass:
@@ -104,12 +104,12 @@ def _dequantize(call: relax.Call) -> relax.Expr | None:
 
 def _requantize(graph: Rewriter, call: relax.Call, bound: float, on_arm: bool) -> relax.Expr | None:
     scaled = bound * _largest(call.args[1])
-    if not scaled < _INT32_LIMIT:
+    if not scaled < INT32_LIMIT:
         return None
     (acc, multiplier, zero), facts = call.args, attributes_of(call)
     if on_arm and graph.match(acc, CENTERED_PRODUCT):
         acc, facts["magic"] = relax.op.add(acc, constant(MAGIC_BITS, "int32")), True
-    if on_arm and scaled < _INT16_LIMIT and dtype_of(zero) in BYTES:
+    if on_arm and scaled < INT16_LIMIT and dtype_of(zero) in BYTES:
         known = value_of(zero)
         facts |= {"fits_int16": True, "even_zero": known is not None and not (known % 2).any()}
     return call_op(ops.REQUANTIZE, acc, multiplier, zero, **facts | {"shrinks": True})

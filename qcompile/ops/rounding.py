@@ -15,6 +15,9 @@ _MAGIC = np.float32(1.5 * 2**23)
 MAGIC_BITS = int(_MAGIC.view(np.int32))
 # Adding an integer up to 2**23 to these bits gives the float that is so much above 2**23.
 RECTIFIED_BITS = int(np.float32(2**23).view(np.int32))
+# Scaled values below these sizes fit an int16 or an int32, with room for a zero point and for
+# rounding errors.
+INT16_LIMIT, INT32_LIMIT = 2**15 - 2**9, 2**30
 
 
 def f32(value: float) -> ir.Expr:
