@@ -16,6 +16,7 @@ import numpy as np
 from tvm import ir, s_tir, tirx
 from tvm.script import tirx as T
 
+from qcompile.schedules.tir.loops import hidden_count
 from qcompile.schedules.tir.vectors import joined, lane_count
 
 
@@ -35,6 +36,8 @@ class Dot:
     words: int = 1  # successive words that it takes at once, with their vectors side by side
     # Products that it adds in int16, which the weights must keep from saturating.
     int16_products: int = 0
+    # Whether `lanes` is half of a register, whose other half has the same channels of a next pixel.
+    paired: bool = False
     # A cheaper form for the same packed weights, if none of them is -128.
     symmetric: "Dot | None" = None
 
@@ -45,6 +48,11 @@ class Dot:
     @property
     def depth(self) -> int:
         return 8 * self.word_bytes // self.bits
+
+    @property
+    def channels(self) -> int:
+        """The output channels that one instruction covers."""
+        return self.lanes if self.paired else self.lanes // self.pixels
 
     @property
     def per_register(self) -> float:
@@ -120,41 +128,54 @@ def lanewise_intrinsic(dot: Dot) -> str:
 @cache
 @no_type_check
 def matrix_intrinsic(dot: Dot) -> str:
-    """The name of the intrinsic whose lanes are those of two pixels by two channels."""
-    depth, word, x_type = dot.depth, dot.word_type, dot.x_type
+    """The name of the intrinsic whose lanes are those of two pixels by `dot.channels`."""
+    depth, word, x_type, n = dot.depth, dot.word_type, dot.x_type, dot.channels
+    acc_type = dot.accumulator_type
 
     def words(x: tirx.Buffer) -> ir.Expr:
-        runs = [x.vload([pixel, 0], f"{x_type}x{depth}") for pixel in range(2)]
-        return tirx.Shuffle([tirx.reinterpret(word, run) for run in runs], [0, 1])
+        run = f"{x_type}x{depth}" if depth > 1 else x_type
+        own = [tirx.reinterpret(word, x.vload([pixel, 0], run)) for pixel in range(2)]
+        if not dot.paired:
+            return tirx.Shuffle(own, [0, 1])
+        # With a mask that it knows, LLVM would take a shuffle, which competes with the products.
+        is_first = tirx.Ramp(0, 1, 2 * n) < tirx.Broadcast(hidden_count(n), 2 * n)
+        return tirx.Select(is_first, *(tirx.Broadcast(each, 2 * n) for each in own))
+
+    def weights(w: tirx.Buffer) -> ir.Expr:
+        return _side_by_side([w.vload([0], f"{word}x{n}")] * (1 + dot.paired))
 
     def product(x: tirx.Buffer, w: tirx.Buffer, p: ir.Expr, c: ir.Expr, k: ir.Expr) -> ir.Expr:
-        return x.vload([p, k]).astype("int32") * dot.part(w.vload([c]), k, dot.w_type)
+        return x.vload([p, k]).astype(acc_type) * dot.part(w.vload([c]), k, dot.w_type)
 
     @T.prim_func(s_tir=True)
     def description(
         x: T.Buffer((2, depth), x_type, offset_factor=1),
-        w: T.Buffer((2,), word, offset_factor=1),
-        acc: T.Buffer((2, 2), "int32", offset_factor=1),
+        w: T.Buffer((n,), word, offset_factor=1),
+        acc: T.Buffer((2, n), acc_type, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
-            T.reads(acc[0:2, 0:2], x[0:2, 0:depth], w[0:2])
-            T.writes(acc[0:2, 0:2])
-            for pixel, channel, element in T.grid(2, 2, depth):
+            T.reads(acc[0:2, 0:n], x[0:2, 0:depth], w[0:n])
+            T.writes(acc[0:2, 0:n])
+            for pixel, channel, element in T.grid(2, n, depth):
                 with T.sblock("update"):
-                    p, c, k = T.axis.remap("SSR", [pixel, channel, element])
-                    acc[p, c] = acc[p, c] + product(x, w, p, c, k)
+                    if depth == 1:  # as in `_register`
+                        p, c = T.axis.remap("SS", [pixel, channel])
+                        acc[p, c] = acc[p, c] + product(x, w, p, c, 0)
+                    else:
+                        p, c, k = T.axis.remap("SSR", [pixel, channel, element])
+                        acc[p, c] = acc[p, c] + product(x, w, p, c, k)
 
     @T.prim_func(s_tir=True)
     def implementation(
         x: T.Buffer((2, depth), x_type, offset_factor=1),
-        w: T.Buffer((2,), word, offset_factor=1),
-        acc: T.Buffer((2, 2), "int32", offset_factor=1),
+        w: T.Buffer((n,), word, offset_factor=1),
+        acc: T.Buffer((2, n), acc_type, offset_factor=1),
     ) -> None:
         with T.sblock("root"):
-            T.reads(acc[0:2, 0:2], x[0:2, 0:depth], w[0:2])
-            T.writes(acc[0:2, 0:2])
-            acc[0, T.ramp(0, 1, 4)] = dot.emit(
-                acc[0, T.ramp(0, 1, 4)], words(x), w[T.ramp(0, 1, 2)]
+            T.reads(acc[0:2, 0:n], x[0:2, 0:depth], w[0:n])
+            T.writes(acc[0:2, 0:n])
+            acc[0, T.ramp(0, 1, 2 * n)] = dot.emit(
+                acc[0, T.ramp(0, 1, 2 * n)], words(x), weights(w)
             )
 
     name = f"qcompile.{dot.name}.matrix"

@@ -23,6 +23,7 @@ class WeightLayout:
     block: int
     size: int = 0  # the side of Winograd's output tile
     template: str = ""
+    paired: bool = False  # whether `vectors` counts halves
 
 
 class SharedLayouts:

@@ -31,7 +31,7 @@ from qcompile.schedules.core.layouts import WeightLayout
 from qcompile.schedules.core.operands import Operands
 from qcompile.schedules.core.problem import Geometry, problem_of
 from qcompile.schedules.cpu import epilogue, joining
-from qcompile.schedules.cpu.gemm import register_tile, staging
+from qcompile.schedules.cpu.gemm import pixel_pairs, register_tile, staging
 from qcompile.schedules.cpu.gemm.bands import Bands, FixedBands, RunTimeBands
 from qcompile.schedules.cpu.gemm.run_time_tiling import run_time_tilings
 from qcompile.schedules.cpu.gemm.runs import Runs, needs_staging, runs_of
@@ -63,7 +63,10 @@ def lower(group: Group, program: Program) -> Lowered | Declined:
     operands = Operands(joining.joined_problem(problem, joined), operands.dot)
     operands = _cheapest(operands, program)
     sums_window = has_summing_channel(operands, initial)
-    tiling = program.choose(tilings_of(operands, program, spare=int(sums_window)))
+    pairs = None if sums_window else _paired_tilings(operands, program)
+    tiling = program.choose(pairs or tilings_of(operands, program, spare=int(sums_window)))
+    if tiling.paired:
+        operands = replace(operands, dot=pixel_pairs.paired(operands.dot))
     return Contraction(
         group, program, operands, tiling, initial, joined=joined, sums_window=sums_window
     ).lower()
@@ -80,6 +83,18 @@ def _cheapest(operands: Operands, program: Program) -> Operands:
         return operands
     words = runs_of(operands).words
     return Operands(problem, symmetric) if known_divisor(words) % symmetric.words == 0 else operands
+
+
+def _paired_tilings(operands: Operands, program: Program) -> Space[Tiling] | None:
+    """The tilings with two pixels in a vector, if those pay or another variant has chosen them."""
+    if program.knobs and not program.knobs.get("paired"):  # that record counts whole vectors
+        return None
+    if not (pixel_pairs.pays(operands) if program.layout is None else program.layout.paired):
+        return None
+    space = tilings_of(replace(operands, dot=pixel_pairs.paired(operands.dot)), program)
+    vectors = program.layout.vectors if program.layout else pixel_pairs.HALF_VECTORS
+    fitting = (each for each in space.ranked if each.vectors == vectors)
+    return replace(space, ranked=[replace(each, paired=True) for each in fitting])
 
 
 def tilings_of(operands: Operands, program: Program, spare: int = 0) -> Space[Tiling]:
@@ -192,7 +207,9 @@ class Contraction:
         outputs = self._finish(kernel, self._dots(kernel, packed), packed)
         schedule = partial(self._schedule, len(outputs), kernel.read(packed.words).name)
         tiling, dot = self.tiling, operands.dot
-        layout = WeightLayout(dot.name, tiling.pixels, tiling.vectors, tiling.block)
+        layout = WeightLayout(
+            dot.name, tiling.pixels, tiling.vectors, tiling.block, paired=dot.paired
+        )
         results = kernel.call(outputs, schedule, (tiling, dot))
         cropped = joining.cropped(group, program, results, self.joined, self.geometry.columns)
         return Lowered(cropped, dot.name, layout=layout)

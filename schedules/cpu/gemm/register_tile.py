@@ -63,12 +63,12 @@ def schedule(sch: s_tir.Schedule, dot: Dot, k_loops: int, unroll: int = 1) -> li
     dots = sch.get_sblock("dots")
     *outer, row, position, _ = sch.get_loops(dots)
     first_k_loop = outer[-k_loops - bool(dot.held_words)]
-    vector, lane = sch.split(position, [None, dot.lanes // dot.pixels])
+    vector, lane = sch.split(position, [None, dot.channels])
     inner = [lane]
     if dot.pixels > 1:
         row, pixel = sch.split(row, [None, dot.pixels])
         inner = [pixel, lane]
-        sch.transform_layout(dots, ("write", 0), _in_squares)
+        sch.transform_layout(dots, ("write", 0), _by_instruction(dot.channels))
     if dot.held_words:
         sch.reorder(vector, row, *inner)
     sch.unroll(row)
@@ -87,6 +87,11 @@ def _dividing(sch: s_tir.Schedule, loop: LoopRV, most: int) -> int:
     return math.gcd(most, known_divisor(extent_of(sch, loop)))
 
 
-def _in_squares(*index: ir.Expr) -> list[ir.Expr]:
-    *line, p, block, panel, c = index
-    return [*line, p // 2, block, panel, c // 2, p % 2, c % 2]
+def _by_instruction(channels: int) -> Callable[..., list[ir.Expr]]:
+    """The layout in which one instruction's accumulators, of two pixels, are adjacent."""
+
+    def moved(*index: ir.Expr) -> list[ir.Expr]:
+        *line, p, block, panel, c = index
+        return [*line, p // 2, block, panel, c // channels, p % 2, c % channels]
+
+    return moved

@@ -32,6 +32,8 @@ MOST_ADDRESSES = 8
 _ADDRESSING, _CLAMPING = 8, 2
 # With this many input channels each pixel has its own cache lines, which may all map to one set.
 _ALIASING_INPUTS, _CACHE_WAYS = 32, 8
+# Paired tiles need many pixels, so they shun only the distances that do crowd them into few sets.
+_ALIASING_BYTES = 1024
 # How many of a panel's accumulators can wait in registers for the rest of their block, and the cost
 # of each further one.
 _WAITING_ACCUMULATORS, _WAITING = 16, 0.3
@@ -60,6 +62,7 @@ class Tiling:
     threaded: bool
     unroll: int = 1  # K blocks in one iteration of the reduction loop
     prefetched: bool = False  # whether a block's tiles fetch the next block's weights
+    paired: bool = False  # whether a vector holds two pixels; `vectors` then counts halves
 
 
 def imbalance(tasks: int, threads: int) -> float:
@@ -91,6 +94,8 @@ def register_tiles(dot: Dot, target: Target) -> list[tuple[int, int]]:
     """The pixels and vectors of each tile whose accumulators and operands fit the registers."""
 
     def registers(pixels: int, vectors: int) -> int:
+        if dot.paired:
+            return pixels // 2 * (vectors + 1) + _STREAMING_REGISTERS + 1
         acc = pixels * vectors * dot.registers
         # Where registers hold every pixel's activations, the weights stream through instead.
         held = pixels + dot.shuffles * dot.words * pixels // dot.pixels
@@ -113,6 +118,8 @@ def k_block_cost(dot: Dot, pixels: int, vectors: int, k_blocks: float = math.inf
 
     Loading weights costs more than loading activations, which are in a nearer cache.
     """
+    if dot.paired:
+        return 1 + 1 / vectors / 4 + 1 / pixels
     if k_blocks <= _UNROLLED_K_BLOCKS and not dot.held_words:
         # Successive tiles overlap, which hides latency, and LLVM spills the activations of many.
         return 1 + 1 / vectors / 4 + (pixels > 4) / 2
@@ -213,7 +220,9 @@ class ContractionCostModel:
         accumulating = (
             self.k_blocks * k_block_cost(self.dot, pixels, vectors, self.k_blocks) + 1 + 4 / pixels
         )
-        if self.geometry.inputs >= _ALIASING_INPUTS:
+        pixel_bytes = self.geometry.inputs * self.dot.bits // 8
+        few_sets = not self.dot.paired or pixel_bytes % _ALIASING_BYTES == 0
+        if self.geometry.inputs >= _ALIASING_INPUTS and few_sets:
             evicting = 0.4 + 0.5 * self.k_blocks / (pixels * vectors)
             accumulating += evicting * max(0, pixels - _CACHE_WAYS)
         panel, outputs = vectors * self.dot.lanes, self.geometry.outputs
