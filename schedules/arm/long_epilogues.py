@@ -5,10 +5,13 @@ more vectors than fit beside them. It takes two nested loops for hotter than the
 would spill the register tile for their sake.
 """
 
+import math
+
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import ir, tirx
 
+from qcompile.ops.rounding import fenced
 from qcompile.schedules.tir.loops import has_long_polynomial, hidden_count
 from qcompile.schedules.tir.strips import annotations, as_vector, substitute
 
@@ -19,6 +22,12 @@ _LANES = 8
 def roll_long_epilogues(function: tirx.PrimFunc, _: tvm.IRModule, __: object) -> tirx.PrimFunc:
     """Runs on marked loops, before they are cut into strips."""
     return function.with_body(tvm_ffi.structural_map(function.body, [(tirx.For, _rolled)]))
+
+
+def _held(number: tirx.FloatImm) -> ir.Expr:
+    """Hides a coefficient, which LLVM would rebuild in each iteration. Bounds stay visible."""
+    is_round = not math.isfinite(number.value) or (2 * number.value).is_integer()
+    return number if is_round else fenced(number)
 
 
 def _rolled(pixels: tirx.For) -> tirx.Stmt:
@@ -34,5 +43,6 @@ def _rolled(pixels: tirx.For) -> tirx.Stmt:
         return pixels
     strips, n = int(channels.extent) // _LANES, tirx.Var("n", "int32")
     store = substitute(channels.body, pixels.loop_var, pixels.min + n // strips)
+    store = tvm_ffi.structural_map(store, [(tirx.FloatImm, _held)])
     vector = as_vector(store, channels.loop_var, channels.min + n % strips * _LANES, _LANES)
     return tirx.For(n, 0, hidden_count(int(pixels.extent) * strips), tirx.ForKind.SERIAL, vector)
