@@ -156,7 +156,7 @@ def _weighted_sum(offset, shift, *terms, dtype, high_shift=None):
         x.astype(np.int64) * weight for x, weight in zip(terms[::2], terms[1::2], strict=True)
     )
     limits = np.iinfo(str(dtype))
-    return np.clip(total.astype(np.int32) >> shift, limits.min, limits.max).astype(str(dtype))
+    return np.clip(total.astype(offset.dtype) >> shift, limits.min, limits.max).astype(str(dtype))
 
 
 def _to_quantized(scaled, zero):

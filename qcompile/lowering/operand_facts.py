@@ -4,6 +4,7 @@
   and so may fuse with a later sum.
 - Floats that are computed from quantized values are finite and bounded, so their requantization
   needs no bounds of its own.
+- A weighted sum whose weights end in 16 zeros, as with equal scales, needs only 16 bits.
 - NEON multiplies 16-bit halves at twice the rate of words, so a weighted sum's weights are split,
   and a product's factors stay narrow.
 
@@ -13,6 +14,7 @@ Ops keep their names, by which tuning records know a layer. Bit-exact.
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 
 import numpy as np
 import tvm
@@ -45,7 +47,7 @@ def mark_operand_facts(target: Target) -> tvm.transform.Pass:
                 return _requantize(graph, call, bounds[calls[graph.var].args[0]], on_arm)
             if on_arm and op_name(call) == CENTERED_PRODUCT:
                 return call_op(CENTERED_PRODUCT, *call.args, widening=True)
-            return _in_halves(call) if on_arm and op_name(call) == WEIGHTED_SUM else None
+            return _weighted_sum(call, on_arm) if op_name(call) == WEIGHTED_SUM else None
 
         return rewrite(function, rule)
 
@@ -115,16 +117,24 @@ def _requantize(graph: Rewriter, call: relax.Call, bound: float, on_arm: bool) -
     return call_op(ops.REQUANTIZE, acc, multiplier, zero, **facts | {"shrinks": True})
 
 
-def _in_halves(call: relax.Call) -> relax.Expr | None:
+def _weighted_sum(call: relax.Call, on_arm: bool) -> relax.Expr | None:
     offset, shift, *terms = call.args
-    count, split = scalar_of(shift), []
-    if count is None or count < 16 or dtype_of(call) not in BYTES:
+    start, count, values = scalar_of(offset), scalar_of(shift), terms[::2]
+    weights = [weight for weight in map(value_of, terms[1::2]) if weight is not None]
+    if start is None or count is None or count < 16 or len(weights) < len(values):
         return None
-    for q, weight in zip(terms[::2], terms[1::2], strict=True):
-        if (value := value_of(weight)) is None or dtype_of(q) not in BYTES:
-            return None
-        low = value.astype(np.int16)
-        high = np.asarray((value.astype(np.int64) - low >> 16).astype(np.int16))
+    if any(dtype_of(x) not in BYTES for x in (call, *values)):
+        return None
+    lows = [weight.astype(np.int16) for weight in weights]
+    highs = [np.asarray((w >> 16) + (w >> 15 & 1)).astype(np.int16) for w in weights]
+    if not any(low.any() for low in lows):
+        short = chain(*zip(values, map(constant, highs), strict=True))
+        first, rest = (constant(int(n), "int16") for n in (start >> 16, count - 16))
+        return call_op(WEIGHTED_SUM, first, rest, *short, **attributes_of(call))
+    if not on_arm:
+        return None
+    split = []
+    for q, low, high in zip(values, lows, highs, strict=True):
         narrow = high.astype(dtype_of(q))
         split += [q, constant(low), constant(narrow if (narrow == high).all() else high)]
     facts = attributes_of(call) | {"high_shift": int(count) - 16}

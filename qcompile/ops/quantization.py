@@ -66,7 +66,7 @@ def hybrid_zero_point(low: relax.Expr, high: relax.Expr) -> relax.Call:
 def weighted_sum(
     offset: relax.Expr, shift: relax.Expr, *terms: relax.Expr, dtype: str
 ) -> relax.Call:
-    """saturate(offset + sum(q * weight) >> shift), where the int32 sum may wrap on its way.
+    """saturate(offset + sum(q * weight) >> shift), in `offset`'s type, which may wrap on the way.
 
     `terms` are quantized tensors and their weights in turn. With the attribute `high_shift`, which
     is `shift` less 16, each weight comes as two operands: its signed low and high 16 bits.
@@ -155,10 +155,12 @@ def _weighted_sum(
         return rounding.saturate(
             _high_half(offset, *terms) >> tirx.const(int(high_shift), "int16"), str(dtype)
         )
-    total = offset.astype("uint32")
+    signed = rounding.scalar_type(offset)
+    unsigned = f"u{signed}"
+    total = offset.astype(unsigned)
     for q, weight in zip(terms[::2], terms[1::2], strict=True):
-        total += q.astype("int32").astype("uint32") * weight.astype("uint32")
-    return rounding.saturate(tirx.reinterpret("int32", total) >> shift, str(dtype))
+        total += q.astype(signed).astype(unsigned) * weight.astype(unsigned)
+    return rounding.saturate(tirx.reinterpret(signed, total) >> shift, str(dtype))
 
 
 def _high_half(offset: ir.Expr, *terms: ir.Expr) -> ir.Expr:

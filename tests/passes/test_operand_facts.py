@@ -61,6 +61,8 @@ def test_kernels_have_the_bits_of_the_long_forms(target, tmp_path):
         leaky(1e6, 0),
         weighted(22, 0x2F8000, 0x507FFF, "int8"),
         weighted(24, 2**24 + 77, -(2**31), "uint8"),
+        weighted(22, 2**22, 2**21, "int8"),
+        weighted(16, 2**30, -(2**16), "uint8"),
         weighted(16, -3, 7_000_000, "int8"),
         every_pair(
             "multiply", (0.0497, 0.00392, 0.0495), (-128, 255, 3), ["int8", "uint8", "int8"]
