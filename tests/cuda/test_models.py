@@ -59,7 +59,7 @@ def test_detection(compare, gpu, tmp_path):
     (tmp_path / "m.tflite").write_bytes(detector(**DETECTORS["regular, uint8"]))
     rng = np.random.default_rng(0)
     report = compare(tmp_path / "m.tflite", lambda model: random_scene(rng, model, 0.05))
-    assert any("ranks" in layer.reason for layer in report.scalar_layers)
+    assert not report.scalar_layers
     assert not any(b".local" in image.ptx for image in gpu.images)
 
 
