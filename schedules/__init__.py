@@ -52,6 +52,9 @@ TEMPLATES = {
     "views": views.lower,
 }
 
+# Whether these take a group depends on the values of its weights, which a workload leaves out.
+_CHOSEN_BY_WEIGHTS = {"winograd", "short_sums"}
+
 RULES = {
     Target: Rules(TEMPLATES, last_axes.lower, scalar_reason),
     Gpu: Rules(cuda.TEMPLATES, cuda.generic.lower, cuda.slow_reason),
@@ -96,10 +99,20 @@ def _first_to_take(
                 return own[name].template, tuned if shares else replace(tuned, layout=None)
         lowered = rules.templates[name](group, program)
         if isinstance(lowered, Lowered):
-            return name, replace(lowered, tuned=False if name in own else None, declined=declined)
+            return name, replace(lowered, tuned=_unused(own, name), declined=declined)
         if lowered.reason:
             declined += (f"{name}: {lowered.reason}",)
-    return "", Lowered(rules.generic(group, program), "generic", declined=declined)
+    lowered = Lowered(rules.generic(group, program), "generic", declined=declined)
+    return "", replace(lowered, tuned=_unused(own, ""))
+
+
+def _unused(own: Mapping[str, Choice], default: str) -> bool | None:
+    """`tuned` for a group that keeps its default: False if a record was meant for it, else None.
+
+    A record for another default is out of date, unless other weights could explain it.
+    """
+    meant = (name == default or not {name, default} & _CHOSEN_BY_WEIGHTS for name in own)
+    return False if any(meant) else None
 
 
 def lower_as(choice: Choice, group: Group, program: Program) -> Lowered:

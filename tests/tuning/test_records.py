@@ -23,6 +23,10 @@ POINTWISE = (
     "conv2d(uint8[1,12,12,16] const:int8[16,1,1,16] dilation=[1,1] groups=1 padding=[0,0,0,0] "
     "strides=[1,1]) requantize -> uint8[1,12,12,16]"
 )
+DEPTHWISE = (
+    "conv2d(uint8[1,12,12,16] const:int8[16,3,3,1] dilation=[1,1] groups=16 padding=[1,1,1,1] "
+    "strides=[1,1]) requantize -> uint8[1,12,12,16]"
+)
 
 
 def line(**changes):
@@ -152,3 +156,23 @@ def test_a_record_that_does_not_fit_is_counted_and_ignored(change, model, file, 
     monkeypatch.setattr("qcompile.compiler.write_library", lambda *_, **__: sizes)
     report = qcompile.compile(model, "unwritten.so", records=file(line(**change)))
     assert (report.records.used, report.records.unfit) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("target", "workload", "template", "counts"),
+    [
+        ("x86-64-avx2", DEPTHWISE, "depthwise", (1, 0)),
+        ("x86-64-avx512vnni", DEPTHWISE, "depthwise", (0, 1)),  # it slides by default
+        ("x86-64-avx2", POINTWISE, "short_sums", (0, 0)),  # of a layer with smaller weights
+    ],
+    ids=["same default", "new default", "other weights"],
+)
+def test_a_record_for_a_former_default_is_out_of_date(
+    target, workload, template, counts, model, file, monkeypatch
+):
+    sizes = qcompile.codegen.library.Sizes(0, 0, 0, 0)
+    monkeypatch.setattr("qcompile.compiler.write_library", lambda *_, **__: sizes)
+    names = {"template": template, "default_template": template}
+    records = file(line(target=target, workload=workload, knobs={}, **names))
+    report = qcompile.compile(model, "unwritten.so", target=target, records=records)
+    assert (report.records.used, report.records.unfit) == counts
