@@ -21,9 +21,9 @@ class EndedError(Exception):
     """The process has ended. The message is its last line of errors, or else its exit status."""
 
     def __init__(self, status: int, last_line: str) -> None:
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        super().__init__(last_line or cause)
         self.status = status
+        self.status_text = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        super().__init__(last_line or self.status_text)
 
 
 class Channel(ABC):

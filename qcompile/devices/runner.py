@@ -121,7 +121,7 @@ class RunnerDevice(Device):
                 self.deliver(self._channel, triple)
                 self._channel.skip_past(_GREETING)  # a login script may have printed something
             except EndedError as ended:
-                raise DeviceError(f"{self.name}: {self.explain(ended, triple)}") from None
+                raise DeviceError(f"{self.name}: {self.explain(ended, triple)}") from ended
 
     def deliver(self, channel: Channel, triple: str) -> None:
         """Sends whatever the command of `start` reads before the runner takes over."""
@@ -136,7 +136,7 @@ class RunnerDevice(Device):
             if isinstance(error, TimeoutError):
                 raise DeviceError(f"{self.name}: no answer in {waited:.3g} s") from None
             if isinstance(error, EndedError):
-                raise DeviceError(f"{self.name}: the run ended early: {error}") from None
+                raise DeviceError(f"{self.name}: the run ended early: {error}") from error
             raise
 
 

@@ -53,13 +53,20 @@ class CandidateBatch:
         self._fleet, self._clock = fleet, clock
         self._ratios = {c: task.ratios[c] for c in candidates if c in task.ratios}
         self._ratios[candidates[0]] = 1
-        self._failed: set[Choice] = set()
+        self._failed: dict[Choice, str] = {}  # each with its cause
+        self._library_failure: str | None = None
 
     def update_task(self) -> None:
-        """Gives the task the new ratios. Call it from the search's thread, once the job is done.
+        """Gives the task the new ratios and failures. Call it from the search's thread, at the end.
 
-        That thread reads the ratios of all tasks to propose candidates.
+        That thread reads the ratios of all tasks to propose candidates. It is also the one that
+        Ctrl-C interrupts. The job's thread may see the runner die of the same Ctrl-C before that,
+        and cannot tell it from a crash.
         """
+        for choice, cause in self._failed.items():
+            self._task.record(Outcome.FAILED, choice, note=cause)
+        if self._library_failure is not None:
+            record_library_failure(self._task, self._unmeasured(), self._library_failure)
         for choice in self._candidates[1:]:
             if choice in self._ratios:
                 self._task.ratios[choice] = self._ratios[choice]
@@ -75,7 +82,7 @@ class CandidateBatch:
             if not self._clock.stopped and (best := self._best_promising()):
                 self._remeasure(self._load(), best)
         except _CandidateError as error:
-            record_library_failure(self._task, self._unmeasured(), str(error))
+            self._library_failure = str(error)
 
     def _unmeasured(self) -> list[Choice]:
         return [c for c in self._candidates if c not in self._ratios and c not in self._failed]
@@ -176,8 +183,7 @@ class CandidateBatch:
 
     def _fail(self, choice: Choice, error: Exception) -> None:
         self._ratios.pop(choice, None)
-        self._failed.add(choice)
-        self._task.record(Outcome.FAILED, choice, note=str(error))
+        self._failed[choice] = str(error)
 
 
 def is_promising(task: TuningTask, choice: Choice, ratio: float) -> bool:

@@ -16,6 +16,7 @@ from tvm import relax
 
 from qcompile.codegen import write_library
 from qcompile.devices import open_device
+from qcompile.devices.channel import EndedError
 from qcompile.devices.child import Child
 from qcompile.devices.rpc import Rpc
 from qcompile.devices.runner import RunnerDevice
@@ -42,6 +43,8 @@ _log = logging.getLogger("qcompile")
 
 def cause_of(failure: Exception, device: RunnerDevice) -> str:
     """The message without the library's path and the device's address, since records are shared."""
+    if isinstance(ended := failure.__cause__, EndedError):  # its last line may be ssh's own
+        return f"the run ended early: {ended.status_text}"
     return str(failure).rpartition(f"{device.name}: ")[2]
 
 

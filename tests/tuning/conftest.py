@@ -6,10 +6,10 @@ import pytest
 
 from qcompile.tuning import batch, clock, decisions, fleet, model_timer, search, tuner
 from tests.cli.conftest import fails, succeeds
-from tests.devices.conftest import board, server
+from tests.devices.conftest import board, library, server
 from tests.onnx_models import ModelBuilder, random_array
 
-__all__ = ["board", "fails", "server", "succeeds"]
+__all__ = ["board", "fails", "library", "server", "succeeds"]
 
 
 def save_model(path, seed=0):

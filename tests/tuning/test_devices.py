@@ -97,6 +97,23 @@ def test_a_crash_a_hang_and_wrong_bytes_cost_a_trial_each(
     assert psutil.wait_procs(runners(), 10)[1] == []
 
 
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_note_has_none_of_the_words_of_ssh(connected, library, tmp_path, monkeypatch):
+    """They name the host as the user's configuration resolves it."""
+    greeting = "head -c 1 >/dev/null; echo qcompile runner" if connected else ":"
+    (ssh := tmp_path / "ssh").write_text(
+        f"#!/bin/sh\n{greeting}\necho Connection to lab.example closed. >&2\nexit 255\n"
+    )
+    ssh.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr("qcompile.devices.ssh.runner_program", lambda _: b"x")
+    with open_device("ssh://board") as device, pytest.raises(DeviceError) as failure:
+        device.load(library)
+    assert "lab.example" in str(failure.value)
+    assert ("cannot connect" in str(failure.value)) != connected
+    assert fleet.cause_of(failure.value, device) == "the run ended early: exit status 255"
+
+
 def test_losing_a_server_loses_no_trial(tracker, model, records, batches, monkeypatch, caplog):
     attempt, lost = batch.CandidateBatch._measure, []
 

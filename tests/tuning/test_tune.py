@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import wait
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from qcompile.schedules.core.kernel import Program
 from qcompile.schedules.core.knobs import UnfitError
 from qcompile.targets import find_target
 from qcompile.tuning import batch, clock, decisions, model_timer, proposals, search
+from qcompile.tuning.candidate_library import CandidateLibrary
 from qcompile.tuning.fleet import Fleet
 from qcompile.tuning.proposals import Proposer
 from qcompile.tuning.tasks import TuningSetup, tasks_of
@@ -250,6 +252,37 @@ def test_ctrl_c_leaves_records_and_nothing_else(model, records, tmp_path):
     assert psutil.wait_procs(children, 10)[1] == []
     assert list(scratch.iterdir()) == []
     assert lines_of(records, "measured")
+    assert not lines_of(records, "failed")
+
+
+@pytest.mark.slow
+def test_a_runner_that_dies_of_ctrl_c_first_fails_no_candidate(
+    model, records, batches, monkeypatch, request
+):
+    """The signal reaches the tuner only after the whole batch, as it may on a busy machine."""
+    outputs, finish = CandidateLibrary.outputs, search.Search._finish_batch
+
+    def interrupting_the_runner(self, candidate):
+        if candidate == 1:
+            runner = self._model._device._channel._process
+            runner.send_signal(signal.SIGINT)
+            assert runner.wait() == -signal.SIGINT
+        return outputs(self, candidate)
+
+    def interrupting_the_tuner(self, task):
+        wait([self._running[task][1]])
+        signal.raise_signal(signal.SIGINT)
+        finish(self, task)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    monkeypatch.setattr(CandidateLibrary, "outputs", interrupting_the_runner)
+    monkeypatch.setattr(search.Search, "_finish_batch", interrupting_the_tuner)
+    dictate_layer_times(monkeypatch, 1, 1)
+    batches(1)
+    with pytest.raises(KeyboardInterrupt):
+        qcompile.tune(model, records)
+    assert len(lines_of(records, "measured")) == 2
     assert not lines_of(records, "failed")
 
 
