@@ -11,6 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 
+import qcompile
 from qcompile.devices import DeviceError, open_device
 from qcompile.devices.hardware import read_hardware
 from qcompile.devices.shell import READY
@@ -123,6 +124,16 @@ class Interpreter(interpreter.Interpreter):
     table = racing.race(tflite_file, threads=[1], python=str(python))
     assert table.rows[0].peer == "LiteRT 2.14 (tflite_runtime)"
     assert "within 25%" in str(table)
+
+
+@pytest.mark.slow
+def test_the_table_says_tuned_only_if_records_applied(tflite_file, tmp_path, caplog):
+    (records := tmp_path / "records.jsonl").touch()
+    options = {"threads": [1], "records": records}
+    assert not racing.race(tflite_file, **options).tuned
+    assert "double.tflite is raced untuned" in caplog.text
+    qcompile.tune(tflite_file, records, threads=1)
+    assert racing.race(tflite_file, **options).tuned
 
 
 @pytest.mark.slow

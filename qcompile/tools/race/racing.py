@@ -60,6 +60,7 @@ def race(
     counts: Sequence[int | None] = [*map(thread_count, threads)] if threads else (1, None)
     sources = [frontends.model_files(path) for path in paths]
     edited = any(model_options.get(name) for name in _EDITS)
+    tuned = False
     with open_device(device) as where, closing(where.shell()) as shell, private_folder() as folder:
         hardware = read_hardware(shell.run(PROBE)[1])
         if target is None:
@@ -73,14 +74,18 @@ def race(
             library = folder / f"{number}.so"
             options: dict[str, Any] = {"target": target, "platform": platform, "records": records}
             options |= {"threads": threads[0] if len(threads) == 1 else None, **model_options}
-            compiler.compile(files[0], library, **options)
+            use = compiler.compile(files[0], library, **options).records
+            if use and (use.used or use.whole_model):
+                tuned = True
+            elif use:
+                _log.warning("%s is raced untuned: the records are %s", files[0], use)
             variants = read_input_sizes(library)
             try:
                 for index, sizes in chosen_sizes(variants, {}, at or {}).items():
                     rows += racer.rows(files, library, variants[index], sizes, edited)
             except ValueError as error:
                 raise InputError(f"{files[0]}: {error}") from None
-    name, tuned = find_target(target).name, records is not None
+    name = find_target(target).name
     return RaceTable(hardware, version("qcompile"), racer.python_version, name, tuned, (*rows,))
 
 

@@ -41,7 +41,7 @@ class RaceTable:
     version: str  # qcompile's
     python: str  # the version of the device's, if it has a peer
     target: str
-    tuned: bool  # whether records were given
+    tuned: bool  # whether tuning records applied to any model
     rows: tuple[RaceRow, ...]
 
     def as_dict(self) -> dict[str, Any]:
