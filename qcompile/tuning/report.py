@@ -71,7 +71,7 @@ class TuningReport:
             f"{self.target} with --threads {self.threads}, on {self.device}",
             *(f"  {kind}" for kind in self.cores),
             *([f"  measured at {sizes_text(self.sizes)}"] if self.sizes else []),
-            *(self._table() if self.layers else ["  no layer of this model has knobs to tune"]),
+            *self._table(),
             *self._trial_table(),
         ]
         if self.speedup:
@@ -80,7 +80,7 @@ class TuningReport:
         else:
             lines.append(
                 "whole model: not timed, because the budget had no room to build it; "
-                "so this run has put nothing in force"
+                "so this run has put nothing in force. Run it again with a larger --budget."
             )
         return "\n".join(lines)
 
@@ -93,11 +93,15 @@ class TuningReport:
         return rows
 
     def _table(self) -> list[str]:
+        if not self.layers:
+            return ["  no layer of this model has knobs to tune"]
+        if not self.speedup and not any(layer.trials for layer in self.layers):
+            return ["  the budget had no room to time any layer"]
         rows = [f"  {'layer':{_NAME_LENGTH}}  count  default ms  trials  speed-up  knobs"]
         for layer in self.layers[:_LISTED]:
             name = repr(layer.tensor)[1:-1]
             name = name if len(name) <= _NAME_LENGTH else "..." + name[3 - _NAME_LENGTH :]
-            ms = "" if layer.default_ms is None else f"{layer.default_ms:.3f}"
+            ms = "" if layer.default_ms is None else f"{layer.default_ms:.4f}"
             gain = f"{layer.speedup:.2f}x" if layer.speedup != 1 else ""
             cells = f"{layer.count:5}  {ms:>10}  {layer.trials:6}  {gain:>8}  {layer.changes}"
             rows.append(f"  {name:{_NAME_LENGTH}}  {cells}".rstrip())

@@ -163,6 +163,15 @@ def test_a_run_ends_when_its_budget_is_spent(model, records, batches, monkeypatc
     assert qcompile.tune(model, records, budget=100).seconds == 100
 
 
+@pytest.mark.slow
+def test_a_run_without_time_for_anything_says_so(model, records, batches, monkeypatch):
+    monkeypatch.setattr(clock.Clock, "left", 0)
+    monkeypatch.setattr(clock, "GRACE_SECONDS", 60)
+    *_, layers, verdict = str(qcompile.tune(model, records)).splitlines()
+    assert "no room to time any layer" in layers
+    assert "larger --budget" in verdict
+
+
 def test_a_library_that_cannot_be_built_costs_one_trial(model, records, batches, monkeypatch):
     culprits, module, write = [], search.LayerHarness.module, search.write_candidate_library
 
