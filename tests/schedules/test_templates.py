@@ -1,12 +1,19 @@
 import re
+from functools import partial
 
 import numpy as np
 import pytest
-from tvm import relax
+import tvm
+from tvm import relax, tirx
 
 from qcompile.codegen.cpu.kernels import build_kernel, write_kernel
 from qcompile.graph import constant
+from qcompile.graph.interpreter import map_elements
 from qcompile.lowering.pipeline import lower
+from qcompile.schedules.cpu.lowering import lowering
+from qcompile.schedules.tir.accesses import variables_in
+from qcompile.schedules.tir.guards import nodes_of
+from qcompile.schedules.tir.strips import substitute
 from qcompile.targets import find_target
 from tests.schedules.harness import TARGETS, check, runnable
 from tests.schedules.layers import convolution, of_arrays
@@ -44,15 +51,33 @@ def test_few_channels_in_whole_and_partial_tiles(target, tmp_path):
     check(problems, runnable(target), tmp_path)
 
 
-def test_large_weights_are_prefetched_a_block_ahead(tmp_path):
-    problem = convolution(np.random.default_rng(0), (1, 5, 5), 96, 192, 3, strides=(1, 2))
-    target = runnable("x86-64-avx512vnni")
+def test_the_tiles_of_a_block_prefetch_all_of_the_next(tmp_path):
+    problem = convolution(np.random.default_rng(0), (1, 3, 5), 256, 512, 1)
+    target = runnable("x86-64-avx2")
     check([problem], target, tmp_path)
-    functions = lower(problem[0], target, 1, []).functions_items()
+    functions = lower(problem[0], target, 4, []).functions_items()
     (kernel,) = (f for name, f in functions if name.name_hint.startswith("contraction"))
-    assert re.search(
-        r"prefetcht1\s+\S*\(%r(?![sb]p\))", build_kernel(kernel, target).inspect_source("asm")
-    )
+    module = tvm.IRModule({"main": kernel.with_attr("target", tvm.target.Target(target.llvm))})
+    body = lowering(target)(module)["main"].body
+    hints = [each.value for each in nodes_of(tirx.Evaluate, body) if "prefetch" in str(each)]
+    ranges = {loop.loop_var: range(int(loop.extent)) for loop in nodes_of(tirx.For, body)}
+    lines = set()
+    for address in (hint.args[1].args[0] for hint in hints):
+        if str(address.source.dtype) != "int32":  # the weights' words
+            continue
+        words, used = int(address.source.shape[0]), list(variables_in(address.indices[0]))
+        grids = np.meshgrid(*(np.int32(ranges[var]) for var in used))
+        place = partial(substituted, address.indices[0], used)
+        lines.update((map_elements(place, grids, {}) // 16).ravel().tolist())
+    first = min(lines)
+    assert 0 < first <= words // 16 // 2  # nothing fetches the first block
+    assert lines >= set(range(first, words // 16))
+
+
+def substituted(expression, variables, *values):
+    for var, value in zip(variables, values, strict=True):
+        expression = substitute(expression, var, value)
+    return expression
 
 
 def test_threads_share_one_row_of_a_prime_width(tmp_path):

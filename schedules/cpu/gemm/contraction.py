@@ -311,7 +311,8 @@ class Contraction:
             share_out(sch, nest.tasks)
         if tiling.prefetched and tiling.blocks_outermost:
             tiles = bands.shape[-1] // tiling.pixels
-            prefetch(sch, sch.get_loops(acc)[-5], weights, tiles)
+            *_, tile, _ = sch.get_loops(acc)[: -len(sch.get(acc).iter_vars)]
+            prefetch(sch, tile, weights, tiles)
         stored = sch.get_loops(acc)[-2 if self.channels.is_flat else -3 :]
         epilogue.unroll_tile(sch, stored, dot.lanes)
         pixel_loops = register_tile.schedule(sch, dot, len(k_loops), tiling.unroll)
