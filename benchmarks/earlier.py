@@ -2,14 +2,23 @@
 
 import importlib.util
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.peers import Arrays
 from qcompile.tools.race.peers import Call
+from qcompile.tools.race.timing import turn
 
 _REPOSITORY = Path(__file__).parents[1]
+_ROUNDS = 21
+
+
+def gain(now: Call, earlier: Call) -> float:
+    """How many times as fast `now` is. Short turns in pairs resolve a percent or two."""
+    pairs = ([turn(call, 0.04, 0.002) for call in (earlier, now)] for _ in range(_ROUNDS))
+    return statistics.median(before / after for before, after in pairs)
 
 
 class Revision:

@@ -22,7 +22,7 @@ import numpy as np
 
 import qcompile
 from benchmarks.chart import chart
-from benchmarks.earlier import Revision
+from benchmarks.earlier import Revision, gain
 from benchmarks.models import add_models, compiled, options_of
 from benchmarks.peers import OURS, PEERS, READERS, Arrays, ours
 from benchmarks.tables import cpu_name, print_header, print_row
@@ -32,10 +32,10 @@ from qcompile.tools.race.timing import take_turns
 
 
 def race(
-    model: Path, feeds: Arrays, own: dict[str, Call], threads: int, rounds: int
+    model: Path, feeds: Arrays, own: Call, threads: int, rounds: int
 ) -> tuple[dict[str, float], str]:
-    """The times of our `own` calls and of each peer that loads the model, and our difference."""
-    calls, readers = dict(own), READERS.get(model.suffix, ())
+    """The time of our `own` call and of each peer that loads the model, and our difference."""
+    calls, readers = {OURS: own}, READERS.get(model.suffix, ())
     first = {OURS: calls[OURS]()}
     for name in readers:
         try:
@@ -101,18 +101,15 @@ def main() -> None:
 
 def report(arguments: argparse.Namespace, earlier: Revision | None) -> None:
     names, cases, level = [OURS, *PEERS], [], ""
-    gain = [f"Over {arguments.against}"] if earlier else []
+    over_title = [f"Over {arguments.against}"] if earlier else []
     times_ms = (f"{name}, ms" for name in names)
-    print_header("Model", "Integer", "Difference", "Threads", *times_ms, "Speed-up", *gain)
+    print_header("Model", "Integer", "Difference", "Threads", *times_ms, "Speed-up", *over_title)
     gains = []
     for model, library in compiled(arguments):
         level, feeds = qcompile.load(library, threads=1).level, random_feeds(library)
         share = f"{integer_share(library, level):.0%}"
         for threads in arguments.threads:
-            own = {OURS: ours(library, feeds, threads)}
-            if earlier:
-                options = ["--target", arguments.target, *options_of(model, arguments)]
-                own[arguments.against] = earlier.call(model, options, feeds, threads)
+            own = ours(library, feeds, threads)
             times, gap = race(model, feeds, own, threads, arguments.rounds)
             ms = {name: 1e3 * seconds for name, seconds in times.items()}
             speedup = min((ms[name] / ms[OURS] for name in PEERS if name in ms), default=None)
@@ -120,7 +117,8 @@ def report(arguments: argparse.Namespace, earlier: Revision | None) -> None:
             cells = [f"{ms[name]:.3g}" if name in ms else "" for name in names]
             cells.append(f"{speedup:.2f}" if speedup else "")
             if earlier:
-                gains.append(ms[arguments.against] / ms[OURS])
+                options = ["--target", arguments.target, *options_of(model, arguments)]
+                gains.append(gain(own, earlier.call(model, options, feeds, threads)))
                 cells.append(f"{gains[-1]:.2f}")
             print_row(model.stem, share, gap, threads, *cells)
 
