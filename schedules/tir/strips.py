@@ -102,15 +102,22 @@ def _in_strips(loop: tirx.For) -> tirx.Stmt:
 
 
 def _has_gaps(loop: tirx.For) -> bool:
-    """Whether a buffer has longer rows than the inner loops, as compaction may give it."""
-    row = loop.body
-    if not isinstance(row, tirx.For):
+    """Whether a buffer has longer rows than the inner loops, as compaction or a view may give it.
+
+    Strides are compared with the innermost loop's. In a view several loops share the last axis, and
+    those before the innermost have no plain stride.
+    """
+    if not isinstance(loop.body, tirx.For):
         return False
-    for access in accesses_of(row):
-        outer, inner = access.stride(loop.loop_var), access.stride(row.loop_var)
-        if outer and inner and outer != inner * extent_from(row.extent):
+    innermost, length = loop.body, extent_from(loop.body.extent)
+    while isinstance(innermost.body, tirx.For):
+        innermost = innermost.body
+        length *= extent_from(innermost.extent)
+    for access in accesses_of(loop.body):
+        outer, inner = access.stride(loop.loop_var), access.stride(innermost.loop_var)
+        if outer and inner and outer != inner * length:
             return True
-    return _has_gaps(row)
+    return _has_gaps(loop.body)
 
 
 def _stretches(loop: tirx.For) -> Iterator[tuple[Any, Any, tirx.Stmt]]:

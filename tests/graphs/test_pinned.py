@@ -93,3 +93,14 @@ def test_a_strided_depthwise_layer_on_a_tiny_image_with_vnni(tmp_path, target):
     feeds = {"x": random_array(rng, [1, 3, 5, 2], "int8")}
     expected = onnx_models.run_onnxruntime(b.model(y), feeds)[y]
     np.testing.assert_array_equal(model.run(feeds)[y], expected)
+
+
+def test_vectors_stop_at_the_gaps_of_a_view_whose_rows_have_several_axes(tmp_path):
+    """A pad's vectors span all the axes after the padded one, here in a concat and in a slice."""
+    rng, b = np.random.default_rng(0), onnx_models.ModelBuilder()
+    feeds = {"x": random_array(rng, [2, 5, 14, 3], "int8")}
+    x = b.input("x", [2, 5, 14, 3], "int8")
+    parts = [b.node("Pad", x, [0, n, 0, 0, 0, 3 - n, 0, 0]) for n in (1, 2)]
+    rows = b.node("Slice", b.node("Neg", x), [2], [9], [2])
+    outputs = [b.node("Concat", *parts, axis=2), b.node("Pad", rows, [0, 2, 0, 0, 0, 1, 0, 0])]
+    _assert_as_onnx_runtime(b, outputs, feeds, tmp_path)
