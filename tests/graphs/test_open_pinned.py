@@ -51,6 +51,16 @@ def test_a_tile_whose_guards_spell_one_bound_in_two_ways(tmp_path):
     _assert_as_onnx_runtime(b, y, "float32", shapes, tmp_path, height="3..35", width="3..35")
 
 
+def test_a_pool_rereads_its_result_from_a_concat_along_the_width(tmp_path):
+    """At a fixed size the result is a view, and the second result's vectors stop at its gaps."""
+    b = onnx_models.ModelBuilder()
+    x = b.input("x", [2, 6, 3, "width"])
+    pooled = b.node("Abs", b.node("AveragePool", x, kernel_shape=[2, 2]))
+    negated = b.node("MaxPool", b.node("Neg", pooled), kernel_shape=[1, 2])
+    y = b.node("Concat", pooled, negated, axis=3)
+    _assert_as_onnx_runtime(b, y, "float32", [(2, 6, 3, 4)], tmp_path, width=4)
+
+
 def test_a_transpose_whose_rows_typically_have_one_element(tmp_path):
     b = onnx_models.ModelBuilder()
     y = b.node("Transpose", b.input("x", ["rows", 16]), perm=[1, 0])
