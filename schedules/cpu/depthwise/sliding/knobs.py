@@ -15,7 +15,7 @@ _MOST_PHASES = 4
 _TASKS_PER_THREAD = 4
 # The fewest multiply-adds that are threaded, in vectors. It is low, since a layer that runs on one
 # thread between threaded layers moves its data between cores twice.
-_PARALLEL_WORK = 2000
+_PARALLEL_WORK = 1000
 _SHORTEST_SPAN = 16  # columns; each span loads its weights and first words again
 _LINE_BYTES, _PAGE_BYTES = 64, 4096
 _USABLE_CACHE = 0.75
