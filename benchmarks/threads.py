@@ -31,6 +31,7 @@ SLOWNESS = 5
 IDEAL_SPEED_UP = 1 + 1 / SLOWNESS
 LIMIT = 1.15  # times the ideal
 SHORT_CALL_SECONDS = 2e-4
+_SHORT_ROUNDS = 4  # that take about as long as a usual one
 
 Libraries = Iterable[tuple[Path, Path]]
 
@@ -54,16 +55,18 @@ def slowed(libraries: Libraries, folder: Path, rounds: int) -> list[str]:
         feeds, turns = random_inputs(model.inputs), []
         settings = (1, 1, 1), (2, 1, 1), (2, 1, SLOWNESS), (2, SLOWNESS, 1)
         contexts = [(model.context(threads), slowness) for threads, *slowness in settings]
-        for _ in range(rounds):
+        for _ in range(_SHORT_ROUNDS * rounds):
             times = []
             for context, slowness in contexts:
                 shim.set_slowness(*slowness)
-                times.append(turn(partial(context.run, feeds), pause=0.01))
+                times.append(turn(partial(context.run, feeds), seconds=0.04, pause=0.002))
             turns.append(times)
-        one, two, *uneven = map(statistics.median, zip(*turns, strict=True))
-        ratios = [time * IDEAL_SPEED_UP / one for time in uneven]
+        # Ratios within a round, because a shared machine's speed drifts.
+        one = statistics.median(times[0] for times in turns)
+        _, two, *uneven = np.median([np.divide(times, times[0]) for times in turns], axis=0)
+        ratios = [share * IDEAL_SPEED_UP for share in uneven]
         verdicts.append(_verdict(max(ratios) <= LIMIT, one))
-        cells = (f"{x:.2f}" for x in (one / two, *ratios))
+        cells = (f"{x:.2f}" for x in (1 / two, *ratios))
         print_row(source.name, f"{1e3 * one:.3g}", *cells, verdicts[-1])
     return verdicts
 
