@@ -39,10 +39,13 @@ class Loop:
     @property
     def spills(self) -> list[str]:
         """The loads and stores of vector registers on the stack."""
+        # Without a frame, LLVM uses x29 for any address. A frame pointer is never set in a loop.
+        is_free = any(re.match(r"(add|mov)\tx29,", line) for line in self.lines)
+        frame = "sp" if is_free else "sp|x29"
         return [
             line
             for line in self.lines
-            if re.search(r"\b[qd]\d.*\[(sp|x29)|^v(ld|st)(m|1\.64)", line)
+            if re.search(rf"\b[qd]\d.*\[({frame})|^v(ld|st)(m|1\.64)", line)
         ]
 
 

@@ -59,7 +59,7 @@ class SimulatedBoard:
     seconds_for = seconds_at
 
     def submit(self, job):
-        (future := Future()).set_result(job(SimpleNamespace()))
+        (future := Future()).set_result(job(SimpleNamespace(name="board")))
         return future
 
     def reconnect(self, _):

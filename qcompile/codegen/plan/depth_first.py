@@ -13,6 +13,7 @@ Each layer has a `DepthFirstRule`, which the tuner may set. A group's layers all
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from tvm import tirx
@@ -97,7 +98,7 @@ class DepthFirstPlanner:
             private = all(block.size and block.space == MemorySpace.ARENA for block in results)
             if not private or not all(start < last_use[block] <= end for block in results):
                 return
-            has_large_tensor |= bool(_crowding(calls[start], rule))
+            has_large_tensor |= bool(_crowding(calls[start], calls[start + 1], rule))
             if has_large_tensor and _owns_its_results(calls, start, end):
                 yield start
 
@@ -125,7 +126,7 @@ class DepthFirstPlanner:
 
     def _saving(self, calls: Sequence[Call], group: DepthFirstGroup, rule: DepthFirstRule) -> float:
         """In multiply-adds: the traffic saved, less the time that threads lose to the busiest."""
-        crowding = {block for call in calls[:-1] for block in _crowding(call, rule)}
+        crowding = {block for pair in pairwise(calls) for block in _crowding(*pair, rule)}
         bytes_saved = sum(block.size - group.line_buffers[block].block.size for block in crowding)
         if rule.eager:
             return bytes_saved * _TRAFFIC
@@ -150,14 +151,14 @@ def _room(rule: DepthFirstRule) -> int:
     return rule.cache_bytes // 2
 
 
-def _crowding(call: Call, rule: DepthFirstRule) -> list[Block]:
+def _crowding(call: Call, following: Call, rule: DepthFirstRule) -> list[Block]:
     """The results that are worth keeping out of memory.
 
     A model's input is converted inside the first layer even if it is small. That is bound by
     memory, which the layer's arithmetic then overlaps, and the threads need not meet in between.
     """
     reads_input = any(block.space >= MemorySpace.CALLER for block in call.inputs)
-    converts = reads_input and not call.layer.multiply_adds
+    converts = reads_input and not call.layer.multiply_adds and following.layer.multiply_adds > 0
     return [block for block in call.outputs if block.size > _room(rule) // (32 if converts else 2)]
 
 
